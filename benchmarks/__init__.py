@@ -1,0 +1,1 @@
+"""Benchmarks. Each module runs with ``python -m benchmarks.NAME`` from the repository root."""

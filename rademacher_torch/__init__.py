@@ -1,0 +1,1 @@
+"""Rademacher complexity and generalization bounds for PyTorch."""

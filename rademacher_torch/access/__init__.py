@@ -1,0 +1,1 @@
+"""Reads the user's model and data without changing either."""

@@ -1,0 +1,48 @@
+"""Shares work between the processes of a distributed run."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Team:
+    """All ranks hold the same examples. Every rank must make the same calls to ``sum`` and ``gather``."""
+
+    rank: int = 0
+    size: int = 1
+    device: torch.device | None = None
+
+    def mine(self, jobs: list[T]) -> list[tuple[int, T]]:
+        """This rank's jobs, with their numbers. Seeding by number makes the result the same for any team."""
+        return list(enumerate(jobs))[self.rank :: self.size]
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        if self.size == 1:
+            return tensor
+        self.gather(None)
+        total = tensor.to(self.device or tensor.device, copy=True)
+        dist.all_reduce(total)
+        return total.to(tensor.device)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value. If one of them is an error, every rank raises it, so that none is left waiting."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        for item in values:
+            if isinstance(item, TeamError):
+                raise item
+        return values
+
+
+class TeamError(RuntimeError):
+    """An error on one rank, raised on all."""
+
+
+SOLO = Team()

@@ -1,0 +1,115 @@
+"""What the library returns: complexity estimates and bounds."""
+
+import math
+import textwrap
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Method = Literal["enumerated", "exact", "contraction", "fitted", "linearized"]
+Subject = Literal["scores", "labels", "multiclass labels", "loss"]
+
+IID_ASSUMPTIONS: tuple[str, ...] = (
+    "The examples are independent and drawn from the distribution on which the model will be used.",
+    "No preprocessing was fitted on them.",
+    "None is an offline augmented copy of another.",
+)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """An empirical Rademacher complexity.
+
+    Attributes:
+        value: Mean supremum over the draws of signs, weighted by size over samples.
+        stderr: Monte Carlo standard error of ``value``.
+        upper: A proven upper limit on the complexity.
+        size: Examples in one sample (the largest, if they differ).
+        examples: Examples in all samples.
+        method: ``enumerated`` (exact suprema, all signs), ``exact`` (exact suprema, drawn signs), ``contraction``
+            (a Lipschitz constant times an exact value), ``fitted`` (a lower limit) or ``linearized``.
+        converged: False if any fit was still improving when it stopped.
+        subject: What was correlated with the noise.
+        certifiable: The class was fixed in advance, its suprema are exact and the library drew the signs.
+    """
+
+    value: float
+    stderr: float
+    upper: float
+    size: int
+    examples: int
+    method: Method
+    converged: bool = True
+    subject: Subject = "loss"
+    certifiable: bool = False
+
+    def __str__(self) -> str:
+        value = f"{self.value:.4g} +- {self.stderr:.2g}"
+        if self.method == "fitted":
+            value = f"between {value} and {self.upper:.4g}"
+        state = "" if self.converged else ", not converged"
+        return f"complexity of the {self.subject} on {self.size:,} examples: {value} ({self.method}{state})"
+
+
+@dataclass(frozen=True)
+class Bound:
+    """An upper limit on the expected loss, which holds with probability ``1 - delta`` if it is ``certified``.
+
+    Attributes:
+        terms: Named parts whose sum, capped at 1, is ``value``.
+        theorem: The statement that was applied.
+        assumptions: Conditions that code cannot check, left to the user.
+        notes: Why the bound is vacuous or no certificate, where it is.
+        details: Other numbers behind the terms, such as the radius or the bit count.
+    """
+
+    terms: dict[str, float]
+    theorem: str
+    delta: float
+    n: int
+    certified: bool
+    assumptions: tuple[str, ...] = IID_ASSUMPTIONS
+    notes: tuple[str, ...] = ()
+    details: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def value(self) -> float:
+        total = sum(self.terms.values())
+        return max(total, 0.0) if total < 1 else 1.0  # NaN goes up
+
+    @property
+    def vacuous(self) -> bool:
+        return self.value >= 1
+
+    def __float__(self) -> float:
+        return self.value
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data for ``json.dumps``. JSON has no infinity, so a term that is not finite becomes None."""
+        return {
+            "value": self.value,
+            "vacuous": self.vacuous,
+            "certified": self.certified,
+            "theorem": self.theorem,
+            "delta": self.delta,
+            "n": self.n,
+            "terms": _finite(self.terms),
+            "details": _finite(self.details),
+            "assumptions": list(self.assumptions),
+            "notes": list(self.notes),
+        }
+
+    def __str__(self) -> str:
+        kind = "Certified bound" if self.certified else "Estimated bound (no certificate)"
+        head = f"{kind}: {self.value:.4f}{' (vacuous)' if self.vacuous else ''}, delta = {self.delta:g}, n = {self.n:,}"
+        lines = [f"{'+' if i else ' '} {value:.4f}  {name}" for i, (name, value) in enumerate(self.terms.items())]
+        lines.append(f"Theorem: {self.theorem}")
+        if self.details:
+            lines.append("With: " + ", ".join(f"{name} = {value:.6g}" for name, value in self.details.items()))
+        lines += [f"Note: {note}" for note in self.notes]
+        lines += [f"Assumes: {assumption}" for assumption in self.assumptions]
+        wrapped = (textwrap.fill(line, 110, initial_indent="  ", subsequent_indent="      ") for line in lines)
+        return "\n".join([head, *wrapped])
+
+
+def _finite(numbers: dict[str, float]) -> dict[str, float | None]:
+    return {name: float(value) if math.isfinite(value) else None for name, value in numbers.items()}
