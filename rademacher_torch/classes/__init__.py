@@ -1,0 +1,1 @@
+"""Classes of functions whose complexity can be measured."""

@@ -1,0 +1,120 @@
+"""A finite list of functions."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rademacher_torch import formulas
+from rademacher_torch.access.batches import describe
+from rademacher_torch.access.checks import check_logits, check_task, probe
+from rademacher_torch.access.reader import Reader
+from rademacher_torch.bounds import LOSS_CEILING
+from rademacher_torch.classes.products import reduce_products, working_dtype
+from rademacher_torch.classes.protocol import Restriction, Sample
+from rademacher_torch.losses import MarginLoss, SoftError, ZeroOne, per_example
+from rademacher_torch.results import Subject
+
+
+class FiniteClass:
+    """A list of callables or modules, each mapping a batch of inputs to one row of outputs for each example.
+
+    The supremum is exact: the largest entry of ``signs @ values.T / m``. The limit is Massart's. With targets, the
+    default loss is ``ZeroOne`` for functions that return hard labels (0/1 or -1/+1), else ``SoftError``.
+
+    >>> from rademacher_torch.functional import rademacher_complexity
+    >>> pair = FiniteClass([lambda x: torch.where(x >= 1, 1, -1), lambda x: torch.where(x >= 0, 1, -1)])
+    >>> rademacher_complexity(pair, torch.tensor([0.0, 1.0])).value
+    0.5
+    """
+
+    def __init__(self, functions: Iterable[Callable[..., Any]]) -> None:
+        self.functions = list(functions) if isinstance(functions, Iterable) else []
+        if not self.functions or not all(map(callable, self.functions)):
+            raise ValueError(
+                "FiniteClass takes a non-empty list of callables. For a matrix use FiniteClass.from_values."
+            )
+        self.values: Tensor | None = None
+
+    @classmethod
+    def from_values(cls, values: Any) -> "FiniteClass":
+        """The class whose function ``f`` gives ``values[f, i]`` on example ``i`` of one sample."""
+        matrix = torch.as_tensor(values).detach().clone()
+        if matrix.dim() < 2 or not matrix.numel():
+            raise ValueError(f"values must have shape (functions, examples), got {tuple(matrix.shape)}.")
+        instance = cls.__new__(cls)
+        instance.functions, instance.values = [], matrix
+        return instance
+
+    @torch.no_grad()
+    def restrict(self, sample: Sample) -> Restriction:
+        m = len(sample)
+        outputs, targets = self._evaluate(sample)
+        if not outputs.isfinite().all():
+            raise ValueError("A function of the class gave NaN or infinity. Remove it, or the inputs that cause it.")
+        subject: Subject = "loss"
+        if sample.supervised:
+            values = _losses(sample, outputs, targets) - LOSS_CEILING
+        elif outputs[0].numel() != m:
+            raise ValueError(
+                f"Each function must give one number for each example, got {tuple(outputs.shape[1:])}. "
+                "For a classifier's logits, pass the labels y."
+            )
+        else:
+            values = outputs.reshape(-1, m)
+            subject = "labels" if (values[0].abs() == 1).all() and (values.abs() == 1).all() else "scores"
+        values = values.to(working_dtype(values))
+        # A shift changes nothing, so the limits may be taken around any centre.
+        low, high = values.amin(0), values.amax(0)
+        largest = min(float(torch.linalg.vector_norm(v, dim=1).max()) for v in (values, values - (low + high) / 2))
+        return Restriction(
+            lambda signs: reduce_products(signs, values.T, lambda products: products.amax(1)) / m,
+            subject=subject,
+            upper=min(formulas.massart_bound(largest, len(values), m), float((high - low).mean()) / 2),
+            ceiling=float(torch.maximum(-low, high).max()),
+            fixed_in_advance=True,
+        )
+
+    def _evaluate(self, sample: Sample) -> tuple[Tensor, Any]:
+        if self.values is not None:
+            if self.values.shape[1] != len(sample):
+                raise ValueError(
+                    f"The values describe {self.values.shape[1]} examples and the sample has {len(sample)}. "
+                    "Pass that same sample, or build the class from callables."
+                )
+            return self.values, sample.y if sample.supervised else None
+        results = [_run(function, sample) for function in self.functions]
+        if any(outputs.shape != results[0][0].shape or outputs.shape[:1] != (len(sample),) for outputs, _ in results):
+            found = sorted({describe(outputs) for outputs, _ in results})
+            raise ValueError(f"Every function must give one row for each of the {len(sample)} examples, got {found}.")
+        return torch.stack([outputs for outputs, _ in results]), results[0][1]
+
+
+def _run(function: Callable[..., Any], sample: Sample) -> tuple[Tensor, Any]:
+    if isinstance(function, nn.Module):
+        reader = Reader(function, sample.predict)
+        if sample.supervised:
+            check_task(reader, sample.examples, sample.loss, function)
+        else:
+            probe(reader, sample.examples, function)
+        results = [reader(batch) for batch in sample.examples.batches()]
+    elif sample.predict is not None:
+        results = [sample.predict(function, batch) for batch in sample.examples.batches()]
+    else:
+        results = [(function(sample.x), sample.y)]
+    outputs = torch.cat([torch.atleast_1d(torch.as_tensor(outputs)) for outputs, _ in results])
+    return outputs, torch.cat([targets for _, targets in results]) if sample.supervised else None
+
+
+def _losses(sample: Sample, outputs: Tensor, targets: Tensor) -> Tensor:
+    """The loss of every function on every example, in one call."""
+    count, m = outputs.shape[:2]
+    outputs = outputs.flatten(0, 1).to(torch.promote_types(outputs.dtype, torch.float32))
+    hard = outputs.numel() == count * m and bool(((outputs == 0) | (outputs == 1)).all() | (outputs.abs() == 1).all())
+    loss = sample.loss or (ZeroOne() if hard else SoftError())
+    if isinstance(loss, MarginLoss) and loss.from_logits:
+        outputs = outputs.masked_fill(outputs == 0, -1) if hard else outputs
+        check_logits(outputs, 1 if outputs.dim() == 2 else None, "Pass a loss with from_logits=False")
+    repeated = targets.to(outputs.device).expand(count, *targets.shape).flatten(0, 1)
+    return per_example(loss, outputs, repeated).view(count, m)
