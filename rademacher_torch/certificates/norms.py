@@ -1,0 +1,170 @@
+"""`certify`: a certificate on the error rate from the norms of the weights."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Literal, get_args
+
+import torch
+from torch import nn
+
+from rademacher_torch import formulas
+from rademacher_torch.access.data import Data
+from rademacher_torch.access.examples import Examples
+from rademacher_torch.access.guard import isolated
+from rademacher_torch.access.predict import Predict
+from rademacher_torch.access.reader import Reader
+from rademacher_torch.access.weights import Weights, named_tensors, trainable
+from rademacher_torch.arguments import check_delta
+from rademacher_torch.certificates import conditions
+from rademacher_torch.certificates.chain import Chain
+from rademacher_torch.certificates.network import Margins, Network
+from rademacher_torch.certificates.pac_bayes import PacBayesMargin
+from rademacher_torch.certificates.rademacher import RademacherMargin
+from rademacher_torch.certificates.tracing import COVERAGE, Tracer
+from rademacher_torch.losses import ZeroOne
+from rademacher_torch.results import IID_ASSUMPTIONS, Bound
+from rademacher_torch.targets import IGNORED
+
+Method = Literal["best", "rademacher", "pac_bayes"]
+
+EXACT_ARITHMETIC = "On new examples, floating-point rounding in the trained layers changes no prediction."
+_CHUNK_ROWS, _CHUNK_NUMBERS = 1024, 2**23
+
+
+def certify(
+    model: nn.Module,
+    data: Data,
+    *,
+    method: Method = "best",
+    start: Weights | None = None,
+    start_independent: bool = False,
+    delta: float = 0.05,
+    predict: Predict | None = None,
+) -> Bound:
+    """A limit on the error rate that holds with probability ``1 - delta``, from one pass over the training data.
+
+    It covers linear models, fully connected ReLU networks, and either as a head on frozen features. Other models are
+    refused, naming the layer.
+
+    Args:
+        data: The training examples: a DataLoader, a Dataset or a pair ``(x, y)``.
+        method: ``rademacher``, ``pac_bayes`` (linear models and heads only), or ``best`` of those that apply.
+        start: The state dict from before training. Frozen features need it, and a linear model may be centred on it.
+        start_independent: Your statement that ``start`` was chosen without these examples.
+        predict: ``predict(model, batch) -> (logits, labels)``, for batches other than ``(x, y)``.
+
+    >>> x = torch.tensor([[1.0], [-1.0]]).repeat(500, 1)
+    >>> model = nn.Linear(1, 1, bias=False)
+    >>> _ = nn.init.ones_(model.weight)
+    >>> certify(model, (x, x > 0)).value < 0.03
+    True
+    """
+    if method not in get_args(Method):
+        raise ValueError(f"method must be one of {get_args(Method)}, got {method!r}.")
+    delta = check_delta(delta)
+    with isolated():
+        reader = Reader(model, predict).widened()
+        conditions.check_finite_weights(reader.model)
+        initial, changed = (None, set()) if start is None else conditions.checked_start(model, start, start_independent)
+        examples = conditions.read_sample(data)
+        class_dim = conditions.check_classifier(reader, examples, model)
+        tracer = Tracer(reader, changed or _may_be_trained(reader, examples, has_start=start is not None))
+        chord = None
+        # A start equal to the weights may be a copy taken after training, so it never serves as a centre.
+        start_chain = _chain_at(initial, reader, tracer, examples) if initial and changed else None
+        first = tracer(*next(examples[:2].counted_batches()))
+        network = Network(first.chain)
+        if start is None and (frozen := first.trained & conditions.frozen_names(reader.model)):
+            raise ValueError(
+                f"The outputs depend on frozen weights ({conditions.listed(frozen)}). To certify a head on frozen "
+                "features pass start, the state dict from before training, and start_independent=True."
+            )
+        if first.outputs[0].numel() != (1 if class_dim is None else network.classes) or first.outputs.dim() > 2:
+            raise ValueError(f"The outputs {tuple(first.outputs.shape)} hold several predictions each. {COVERAGE}")
+        if method == "pac_bayes" and network.depth > 1:
+            raise ValueError(
+                f"method='pac_bayes' covers linear models and heads, and this is a ReLU network of depth "
+                f"{network.depth}. Use method='rademacher', or certify_rounded, which is usually tighter."
+            )
+        if start_chain is not None and network.depth == 1 and (centre := Network(start_chain)).norm > 0:
+            chord = float(torch.dist(network.direction(), centre.direction()))
+        # Training decides which tensors leave the start, and so where the fixed features end.
+        share = 1.0 if start is None else formulas.sequence_share(first.chain.operations)
+        chunks = _margins(tracer, examples, first.chain, network, class_dim)
+        bound = _best_bound(network, chunks, "rademacher" if network.depth > 1 else method, delta * share, chord)
+    of_start = () if start is None else (conditions.INDEPENDENT_START,)
+    return replace(
+        bound,
+        delta=delta,
+        assumptions=(*IID_ASSUMPTIONS, *of_start, conditions.COMPLETE_STATE, EXACT_ARITHMETIC),
+        notes=("The norms are too large for this many examples. Try certify_rounded.",) * bound.vacuous,
+    )
+
+
+def _may_be_trained(reader: Reader, examples: Examples, *, has_start: bool) -> set[str]:
+    """Without a start, everything. With a start that nothing has left yet, whatever receives a gradient."""
+    if not has_start:
+        return {name for name, _ in (*reader.model.named_parameters(), *reader.model.named_buffers())}
+    outputs, _ = reader(next(examples[:2].batches()))
+    weights = trainable(reader.model)
+    if not (weights and outputs.requires_grad):
+        raise ValueError(
+            "Every weight equals the start and none can be trained. Pass the state dict from before training. "
+            "If the model has never seen these examples, use holdout_bound."
+        )
+    gradients = torch.autograd.grad(outputs.sum(), list(weights.values()), allow_unused=True)
+    return {name for name, gradient in zip(weights, gradients, strict=True) if gradient is not None}
+
+
+def _chain_at(start: Weights, reader: Reader, tracer: Tracer, examples: Examples) -> Chain:
+    tensors = named_tensors(reader.model)
+    current = {name: tensor.detach().clone() for name, tensor in tensors.items()}
+    conditions.overwrite(tensors, start)
+    chain = tracer(*next(examples[:2].counted_batches())).chain
+    steps = tuple(replace(step, operand=step.operand.clone()) for step in chain.steps)  # operands are the live weights
+    conditions.overwrite(tensors, current)
+    return replace(chain, steps=steps)
+
+
+def _margins(
+    tracer: Tracer, examples: Examples, chain: Chain, network: Network, class_dim: int | None
+) -> Iterator[Margins]:
+    """The margins of all examples, in chunks whose size does not depend on the user's batch size."""
+    chunk_rows = min(_CHUNK_ROWS, _CHUNK_NUMBERS // chain.features.shape[1])
+    held, held_rows = [], 0
+    for batch, count in examples.counted_batches():
+        trace = tracer(batch, count)
+        if not trace.chain.matches(chain):
+            raise ValueError(f"The trained layers compute another function from one batch to the next. {COVERAGE}")
+        conditions.check_data_if_not_finite(trace.outputs, batch)
+        labels = ZeroOne().labels(trace.outputs, trace.targets, class_dim).flatten()
+        if (labels == IGNORED).any():
+            raise ValueError(f"Some examples have no label ({ZeroOne.ignore_index}). Leave them out of the data.")
+        held.append(network.margins(trace.chain.features, trace.outputs, labels))
+        held_rows += count
+        if held_rows >= chunk_rows:
+            yield Margins.join(held)
+            held, held_rows = [], 0
+    if held:
+        yield Margins.join(held)
+
+
+def _best_bound(
+    network: Network, chunks: Iterator[Margins], method: Method, delta: float, chord: float | None
+) -> Bound:
+    first = next(chunks)
+    theorems: dict[str, RademacherMargin | PacBayesMargin] = {}
+    if method != "pac_bayes":
+        theorems["Rademacher"] = RademacherMargin(network)
+    if method != "rademacher":
+        theorems["PAC-Bayes"] = PacBayesMargin(network, first)
+    errors = 0
+    for margins in itertools.chain([first], chunks):
+        errors += int((margins.leads.amin(1) <= 0).sum())
+        for theorem in theorems.values():
+            theorem.update(margins)
+    bounds = {name: theorem.bound(delta / len(theorems), chord) for name, theorem in theorems.items()}
+    best = min(bounds.values(), key=float)
+    compared = {f"{name} bound": bound.value for name, bound in bounds.items() if len(bounds) > 1}
+    return replace(best, details={"training error": errors / best.n, **best.details, **compared})
