@@ -30,10 +30,16 @@ ACTIVATION_POSITIONS = {
 
 @dataclass(frozen=True)
 class Step:
-    """``operand`` is an (inputs, outputs) matrix, one number for each unit, or empty."""
+    """One operation on the rows of an activation.
+
+    Attributes:
+        operand: An (inputs, outputs) matrix, one number for each unit, or empty.
+        argument: The tensor that the operation was given for it, if any.
+    """
 
     kind: Kind
     operand: Tensor
+    argument: Tensor | None = None
 
     def matches(self, other: "Step") -> bool:
         return self.kind == other.kind and torch.equal(self.operand, other.operand)
@@ -88,14 +94,14 @@ def _steps(name: str, args: Sequence[Any], position: int, result: Tensor, rows: 
     if name == "_log_softmax":
         return [Step("log_softmax", nothing)] if args[1] in (1, -1) else None
     if name in ("mm", "mv"):
-        return [Step("matmul", args[1].reshape(len(args[1]), -1))]
+        return [Step("matmul", args[1].reshape(len(args[1]), -1), args[1])]
     constant = -1.0 if name == "neg" else args[1 - position]
     by_row = torch.as_tensor(constant, dtype=torch.float64, device=result.device).expand_as(result).reshape(rows, -1)
     if not (by_row == by_row[0]).all():
         return None
-    per_unit = by_row[0].clone()
+    per_unit, argument = by_row[0].clone(), constant if isinstance(constant, Tensor) else None
     if name == "addmm":
-        return [Step("matmul", args[2]), Step("shift", per_unit)]
+        return [Step("matmul", args[2], args[2]), Step("shift", per_unit, argument)]
     if name in ("add", "sub"):
-        return [Step("shift", per_unit if name == "add" else -per_unit)]
-    return [Step("scale", 1 / per_unit if name == "div" else per_unit)]
+        return [Step("shift", per_unit if name == "add" else -per_unit, argument)]
+    return [Step("scale", 1 / per_unit if name == "div" else per_unit, argument)]

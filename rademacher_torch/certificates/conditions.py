@@ -1,6 +1,7 @@
 """The conditions that both certificates put on the data, the outputs and the start."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -41,11 +42,12 @@ def check_classifier(reader: Reader, examples: Examples, live: nn.Module) -> int
     return class_dim
 
 
-def run_batch(reader: Reader, batch: Batch) -> tuple[Tensor, Tensor]:
+def run_batch(reader: Reader, batch: Batch, count: int) -> tuple[Tensor, Any]:
     """Outputs with their batch dimension, which a model that squeezes loses on a last batch of one, and targets."""
     outputs, targets = reader(batch)
-    targets = torch.atleast_1d(targets.to(outputs.device))
-    return (outputs[None] if outputs.shape[:1] != targets.shape[:1] else outputs), targets
+    if isinstance(targets, Tensor):
+        targets = torch.atleast_1d(targets.to(outputs.device))
+    return (outputs[None] if count == 1 and outputs.shape[:1] != (1,) else outputs), targets
 
 
 def check_data_if_not_finite(outputs: Tensor, batch: Batch) -> None:

@@ -10,6 +10,11 @@ from torch import Tensor
 from rademacher_torch.certificates.chain import Chain
 
 
+def golowich_factor(depth: int) -> float:
+    """``Rhat <= factor * (product of Frobenius norms) * sqrt(sum |x|^2) / n`` for a ReLU network with one output."""
+    return math.sqrt(2 * depth * math.log(2)) + 1
+
+
 def scale_grid() -> Tensor:
     """The lengths to which unit weights are scaled. Fixed in advance; 4096 is useful up to 10^7 examples."""
     return 2 ** (torch.arange(49, dtype=torch.float64) / 4)

@@ -91,6 +91,8 @@ def certify(
             chord = float(torch.dist(network.direction(), centre.direction()))
         # Training decides which tensors leave the start, and so where the fixed features end.
         share = 1.0 if start is None else formulas.sequence_share(first.chain.operations)
+        if start is not None and not changed:
+            share /= 2  # the other half belongs to the centres that weights which have moved may use
         chunks = _margins(tracer, examples, first.chain, network, class_dim)
         bound = _best_bound(network, chunks, "rademacher" if network.depth > 1 else method, delta * share, chord)
     of_start = () if start is None else (conditions.INDEPENDENT_START,)

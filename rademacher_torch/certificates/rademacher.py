@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rademacher_torch import formulas
-from rademacher_torch.certificates.network import Margins, Network, distances_to_centres, scale_grid
+from rademacher_torch.certificates.network import Margins, Network, distances_to_centres, golowich_factor, scale_grid
 from rademacher_torch.results import Bound
 
 OFFSET_STEP = 1 / 32  # of the ramp's width
@@ -35,7 +35,7 @@ class RademacherMargin:
         """``chord`` is the distance from a linear model's unit weights to those of a start that may serve as centre."""
         classes, depth = self._network.classes, self._network.depth
         if depth > 1:
-            factor = (math.sqrt(2 * depth * math.log(2)) + 1) * (1 if classes == 2 else math.sqrt(2) * classes)
+            factor = golowich_factor(depth) * (1 if classes == 2 else math.sqrt(2) * classes)
             name = f"a ReLU network of depth {depth} (Golowich, Rakhlin and Shamir)"
             return self._best_on_grid(name, self._ramp, factor, 0, delta, None)
         factor = 1 if classes == 2 else math.sqrt(2 * (classes - 1))

@@ -132,8 +132,8 @@ class _Judge:
     @torch.no_grad()
     def error_rate(self) -> float:
         loss, total = ZeroOne(class_dim=self.class_dim), 0.0
-        for batch in self._examples.batches():
-            outputs, targets = conditions.run_batch(self._reader, batch)
+        for batch, count in self._examples.counted_batches():
+            outputs, targets = conditions.run_batch(self._reader, batch, count)
             conditions.check_data_if_not_finite(outputs, batch)
             total += float(loss(outputs, targets).double().sum())
         return total / len(self._examples)

@@ -75,10 +75,10 @@ class FineTuning:
         self._optimizer.step()
 
     def _loss_gradients(self, batches: list[tuple[Batch, int]]) -> list[Tensor]:
-        count = sum(count for _, count in batches)
+        examples = sum(count for _, count in batches)
         totals = [torch.zeros_like(weight) for weight in self._weights]
-        for batch, _ in batches:
-            loss = self._loss(*run_batch(self._reader, batch)).sum() * (_MAX_LOSS / count)
+        for batch, count in batches:
+            loss = self._loss(*run_batch(self._reader, batch, count)).sum() * (_MAX_LOSS / examples)
             if not loss.requires_grad:
                 raise ValueError("The outputs have no gradient, which the search needs. Pass steps=0 to only round.")
             gradients = torch.autograd.grad(loss, self._weights, materialize_grads=True)

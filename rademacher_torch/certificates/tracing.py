@@ -3,9 +3,9 @@
 Each tensor gets an `_Origin`. It is attached to the tensor's storage, so that views and in-place writes keep it.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -34,17 +34,19 @@ class _Origin:
         trained: The trained tensors that it depends on.
         varies: It may depend on the example.
         chain: How it follows from the features, or where that left the covered operations.
+        stored: It is a parameter or buffer as the model holds it, and no result of an operation.
     """
 
     trained: frozenset[str] = frozenset()
     varies: bool = True
     chain: Chain | str | None = None
+    stored: bool = False
 
 
 @dataclass(frozen=True)
 class Trace:
     outputs: Tensor
-    targets: Tensor
+    targets: Any
     chain: Chain
     trained: frozenset[str]
 
@@ -63,19 +65,19 @@ class Tracer:
         self._branch: str | None = None
         tensors = dict(reader.model.named_parameters()) | dict(reader.model.named_buffers())
         for name, tensor in tensors.items():
-            sharing = self._origin(tensor).trained
-            self._origins[_storage(tensor)] = _Origin(sharing | ({name} if name in trained else set()), False)
+            names = self._origin(tensor).trained | ({name} if name in trained else set())
+            self._origins[_storage(tensor)] = _Origin(names, varies=False, stored=True)
         trained_ids = {id(tensors[name]) for name in trained}
+        self._modules: dict[nn.Module, tuple[str, bool]] = {}
         for name, module in reader.model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
                 is_trained = any(id(tensor) in trained_ids for tensor in (*module.parameters(), *module.buffers()))
                 label = f"{f'layer {name!r}' if name else 'the forward of the model'} ({type(module).__name__})"
-                module.register_forward_pre_hook(partial(self._enter_layer, (label, is_trained)), prepend=True)
-                module.register_forward_hook(self._leave_layer)
+                self._modules[module] = (label, is_trained)
 
     def __call__(self, batch: Batch, count: int) -> Trace:
-        with torch.no_grad(), _Exports(self._read_values), _Operations(self._run):
-            outputs, targets = run_batch(self._reader, batch)
+        with torch.no_grad(), self._following_layers(), _Exports(self._read_values), _Operations(self._run):
+            outputs, targets = run_batch(self._reader, batch, count)
         origin = self._origin(outputs)
         if isinstance(origin.chain, str):
             raise ValueError(f"No norm bound covers {origin.chain}. {COVERAGE}")
@@ -95,8 +97,26 @@ class Tracer:
             )
         return Trace(outputs, targets, origin.chain, origin.trained)
 
-    def _enter_layer(self, layer: tuple[str, bool], module: nn.Module, inputs: Any) -> None:
-        self._layers.append(layer)
+    def depends_on(self, tensor: Tensor) -> frozenset[str]:
+        """The trained tensors that a tensor of the last trace was computed from."""
+        return self._origin(tensor).trained
+
+    def is_stored(self, tensor: Tensor) -> bool:
+        """Whether it is a parameter or buffer, whole and at most reshaped or transposed."""
+        return self._origin(tensor).stored and (
+            fills_storage(tensor) or (tensor.dim() == 2 and fills_storage(tensor.T))
+        )
+
+    @contextmanager
+    def _following_layers(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for module in self._modules:
+                hooks.enter_context(module.register_forward_pre_hook(self._enter_layer, prepend=True))
+                hooks.enter_context(module.register_forward_hook(self._leave_layer))
+            yield
+
+    def _enter_layer(self, module: nn.Module, inputs: Any) -> None:
+        self._layers.append(self._modules[module])
 
     def _leave_layer(self, module: nn.Module, inputs: Any, outputs: Any) -> None:
         self._layers.pop()

@@ -1,0 +1,114 @@
+"""A proven upper limit on the complexity of a model whose tensors each stay in a ball."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from rademacher_torch.access.examples import Examples
+from rademacher_torch.access.reader import Reader
+from rademacher_torch.access.weights import Weights, trainable
+from rademacher_torch.certificates.chain import Step
+from rademacher_torch.certificates.network import golowich_factor
+from rademacher_torch.certificates.tracing import Trace, Tracer
+
+_Steps = Sequence[tuple[Step, str | None]]  # each with the name of the parameter that is its operand, or None if fixed
+
+
+def ball_limit(reader: Reader, examples: Examples, radii: Mapping[str, float], centre: Weights | None) -> float:
+    """An upper limit on the empirical Rademacher complexity of the score: one output, or the difference of two.
+
+    The class holds the reader's model with each trainable tensor within its radius (Frobenius norm) of ``centre``, or
+    of zero. The limit is finite for linear models and fully connected ReLU networks, on frozen features or not, and
+    infinite for every other model. Call it under ``isolated``.
+    """
+    try:
+        limit = _limit(reader, examples, radii, centre)
+    except Exception:  # a user's model can fail under tracing in any way, and infinity is always a true limit
+        return math.inf
+    return math.inf if math.isnan(limit) else limit
+
+
+def _limit(reader: Reader, examples: Examples, radii: Mapping[str, float], centre: Weights | None) -> float:
+    tracer = Tracer(reader, {*radii, *trainable(reader.model)})
+    first = tracer(*next(examples[:2].counted_batches()))
+    names, outputs = _operand_names(tracer, first), first.outputs[0].numel()
+    if outputs > 2:
+        return math.inf
+    squares = 0.0
+    for batch, count in examples.counted_batches():
+        trace = tracer(batch, count)
+        if not trace.chain.matches(first.chain) or _operand_names(tracer, trace) != names:
+            return math.inf
+        squares += float(trace.chain.features.square().sum())
+    length = math.sqrt(squares / len(examples))
+    steps = list(zip(first.chain.steps, names, strict=True))
+    readout = torch.tensor([1.0] if outputs == 1 else [-1.0, 1.0], dtype=torch.float64)
+    if any(step.kind == "relu" or (step.kind == "matmul" and name is not None) for step, name in steps[1:]):
+        norms = {name: radii[name] + (0.0 if centre is None else _norm(centre[name])) for name in names if name}
+        layers = _layer_norms(steps, norms, first.chain.features.shape[1])
+        return _norm(readout) * _of_network(layers, length) / math.sqrt(len(examples))
+    return _of_linear_model(steps, radii, readout, length) / math.sqrt(len(examples))
+
+
+def _operand_names(tracer: Tracer, trace: Trace) -> list[str | None]:
+    """A ball limits a parameter, and says nothing of what is computed from it, as by weight normalisation."""
+    names: list[str | None] = []
+    for step in trace.chain.steps:
+        if step.argument is None or not (sources := tracer.depends_on(step.argument)):
+            names.append(None)
+            continue
+        is_whole = tracer.is_stored(step.argument) and step.argument.numel() == step.operand.numel()
+        if step.kind == "scale" or len(sources) > 1 or not is_whole:
+            raise ValueError(f"A {step.kind} is computed from {sorted(sources)}.")
+        names.extend(sources)
+    return names
+
+
+def _of_linear_model(steps: _Steps, radii: Mapping[str, float], readout: Tensor, length: float) -> float:
+    """``sqrt(m)`` times the limit. The score is affine in the parameters, so their centre only shifts the class."""
+    total = 0.0
+    for step, name in reversed(steps):
+        if name is not None:
+            total += radii[name] * _norm(readout) * (length if step.kind == "matmul" else 1.0)
+        elif step.kind == "matmul":
+            readout = step.operand.detach().cpu().double() @ readout
+        elif step.kind == "scale":
+            readout = step.operand.cpu() * readout
+    return total
+
+
+def _layer_norms(steps: _Steps, norms: Mapping[str, float], width: int) -> list[tuple[float, float]]:
+    """Limits on the Frobenius norms of the weight and the bias of each affine map between ReLUs."""
+    layers = []
+    gain, bias, identity = 1.0, 0.0, math.sqrt(width)  # a layer without a matrix has the identity's norm
+    for step, name in steps:
+        norm = _norm(step.operand) if name is None else norms[name]
+        if step.kind == "matmul":
+            gain, bias, identity, width = gain * norm, bias * norm, 1.0, step.operand.shape[1]
+        elif step.kind == "scale":
+            largest = float(step.operand.abs().max())
+            gain, bias = gain * largest, bias * largest
+        elif step.kind == "shift":
+            bias += norm
+        elif step.kind == "relu":
+            layers.append((gain * identity, bias))
+            gain, bias, identity = 1.0, 0.0, math.sqrt(width)
+    return [*layers, (gain * identity, bias)]
+
+
+def _of_network(layers: Sequence[tuple[float, float]], length: float) -> float:
+    """``sqrt(m)`` times the limit, for inputs whose root mean square length is ``length``."""
+    *hidden, (weight, bias) = layers
+    if not hidden:
+        return weight * length + bias
+    constant = float(
+        any(norm > 0 for _, norm in layers)
+    )  # the input that the biases act on, handed from layer to layer
+    product = math.prod(math.hypot(*layer, constant) for layer in hidden) * math.hypot(weight, bias)
+    return golowich_factor(len(layers)) * product * math.hypot(length, constant)
+
+
+def _norm(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor.detach().double()))
