@@ -23,8 +23,8 @@ def mlp(width: int) -> nn.Module:
     return nn.Sequential(nn.Linear(784, width), nn.ReLU(), nn.Linear(width, 10))
 
 
-def cnn() -> nn.Sequential:
-    blocks = [(nn.Conv2d(a, b, 3, stride=2), nn.BatchNorm2d(b), nn.ReLU()) for a, b in ((1, 16), (16, 32))]
+def cnn(width: int = 16) -> nn.Sequential:
+    blocks = [(nn.Conv2d(a, b, 3, stride=2), nn.BatchNorm2d(b), nn.ReLU()) for a, b in ((1, width), (width, 32))]
     return nn.Sequential(nn.Unflatten(1, (1, 28, 28)), *blocks[0], *blocks[1], nn.Flatten(), nn.Linear(1152, 10))
 
 
@@ -59,9 +59,9 @@ def report(name: str, model: nn.Module, run: Callable[[], Bound], test: tuple[Te
     print(f"| {name} | {bound.value:.4f} | {errors} | {bound.details.get('bits', '')} | {seconds:.1f} |", flush=True)
 
 
-def time_probe(x: Tensor, y: Tensor) -> None:
+def time_probe(x: Tensor, y: Tensor, width: int) -> None:
     """The cost of certify on a frozen convolutional trunk, in forward passes. It does not depend on training."""
-    model = cnn().eval()
+    model = cnn(width).eval()
     model[:-1].requires_grad_(False)
     start = copy.deepcopy(model.state_dict())
     model[-1].reset_parameters()
@@ -70,7 +70,7 @@ def time_probe(x: Tensor, y: Tensor) -> None:
     halfway = time.process_time()
     certify(model, (x, y), start=start, start_independent=True)
     forward, certificate = halfway - began, time.process_time() - halfway
-    print(f"Head on the frozen CNN: one forward pass {forward:.1f} s, certify {certificate:.1f} s")
+    print(f"Head on a frozen CNN of width {width}: one forward pass {forward:.1f} s, certify {certificate:.1f} s")
 
 
 def main() -> None:
@@ -100,7 +100,8 @@ def main() -> None:
             run = partial(certify_rounded, model, (x, y), start=start, start_independent=True)
             report(f"{name}, rounded", model, run, (test_x, test_y))
     if options.only != "rounded":
-        time_probe(x, y)
+        for width in (16, 256):
+            time_probe(x, y, width)
 
 
 if __name__ == "__main__":

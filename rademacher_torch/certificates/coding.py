@@ -61,14 +61,17 @@ def _matrix_shape(shape: torch.Size) -> tuple[int, int]:
 
 def _write_matrix(matrix: Integers) -> str:
     """Name the rows and columns in use where that saves bits, then write their entries."""
-    row_choices = (np.ones(matrix.shape[0], dtype=bool), (matrix != 0).any(axis=1))
-    column_choices = (np.ones(matrix.shape[1], dtype=bool), (matrix != 0).any(axis=0))
+    row_choices, column_choices = (_worth_keeping(np.asarray((matrix != 0).any(axis=axis))) for axis in (1, 0))
     messages = (
-        _write_kept(np.asarray(rows)) + _write_kept(np.asarray(columns)) + _write_integers(matrix[rows][:, columns])
+        _write_kept(rows) + _write_kept(columns) + _write_integers(matrix[rows][:, columns])
         for rows in row_choices
         for columns in column_choices
     )
     return min(messages, key=len)
+
+
+def _worth_keeping(used: Mask) -> list[Mask]:
+    return [used] if used.all() else [np.ones_like(used), used]
 
 
 def _read_matrix(bits: Iterator[str], height: int, width: int) -> Integers:

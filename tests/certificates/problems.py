@@ -1,10 +1,11 @@
 """Small problems whose true error rate is known in closed form."""
 
 import copy
+import math
 
+import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy import stats
 from torch import nn
 
 
@@ -21,13 +22,27 @@ def true_error(linear, separation):
     weight, bias = linear.weight.detach().double()[0], linear.bias.item()
     if not weight.any():
         return 0.5 if bias else 1.0
-    return float(sum(stats.norm.cdf(-(separation * weight[0] + sign * bias) / weight.norm()) for sign in (1, -1)) / 2)
+    lead, spread = separation * float(weight[0]), math.sqrt(2) * float(weight.norm())
+    return sum(math.erfc((lead + sign * bias) / spread) for sign in (1, -1)) / 4
 
 
 def fit_least_squares(linear, x, y):
     """Fits every label when there are more weights than examples."""
     solution = torch.linalg.pinv(F.pad(x, (0, 1), value=1.0)) @ (2.0 * y - 1)
     linear.load_state_dict({"weight": solution[None, :-1], "bias": solution[-1:]})
+    return linear
+
+
+def best_of_100_checkpoints(linear, x, y):
+    """The perceptron's checkpoint with the fewest training errors, among those after each of 100 minibatches."""
+    signed = (F.pad(x, (0, 1), value=1.0) * (2 * y[:, None] - 1)).numpy()
+    batches = signed.reshape(4, -1, signed.shape[1])
+    checkpoints = [signed[0]]
+    for step in range(100):
+        batch = batches[step % 4]
+        checkpoints.append(checkpoints[-1] + (batch @ checkpoints[-1] <= 0) @ batch)
+    best = torch.tensor(checkpoints[1 + (np.array(checkpoints[1:]) @ signed.T <= 0).sum(1).argmin()])
+    linear.load_state_dict({"weight": best[None, :-1], "bias": best[-1:]})
     return linear
 
 
@@ -38,7 +53,7 @@ def blobs(n, d=6, classes=3, seed=0):
 
 
 def seeded_model(build, seed=0):
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
     model = build()
     return model, copy.deepcopy(model.state_dict())
 

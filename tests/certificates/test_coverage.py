@@ -1,24 +1,39 @@
 """Certificates against the true error rate, over many seeded samples."""
 
-from functools import partial
+from functools import cache, partial
 
 import pytest
+import torch
 from torch import nn
 
+from rademacher_torch.bounds import holdout_bound
 from rademacher_torch.certificates import certify, certify_rounded
-from tests.certificates.problems import fit_least_squares, seeded_model, true_error, two_gaussians
+from tests.certificates.problems import (
+    best_of_100_checkpoints,
+    fit_least_squares,
+    seeded_model,
+    true_error,
+    two_gaussians,
+)
 
-DELTA = 0.05
+DELTA, TRIALS = 0.05, 1000
 METHODS = ("best", "rademacher", "pac_bayes")
 
-# trials, examples, inputs, separation, and a value that most certificates must beat, so that they could be wrong
+# examples, inputs, separation, and the learner
 SCENARIOS = {
-    "memorised noise": (1000, 30, 40, 0.0, None),
-    "pure noise": (150, 128, 4, 0.0, None),
-    "more weights than examples": (150, 40, 60, 20.0, 0.99),
-    "tiny n": (1000, 5, 2, 1.0, None),
-    "ordinary": (200, 128, 2, 2.0, 0.5),
+    "pure noise": (24, 16, 0.0, fit_least_squares),
+    "more weights than examples": (40, 48, 20.0, fit_least_squares),
+    "tiny n": (5, 4, 0.5, fit_least_squares),
+    "best of 100 checkpoints": (128, 16, 2.0, best_of_100_checkpoints),
 }
+
+
+@cache
+def trial(scenario, seed):
+    n, d, separation, learner = SCENARIOS[scenario]
+    data = two_gaussians(n, d, separation, seed)
+    model, start = seeded_model(partial(nn.Linear, d, 1), seed + TRIALS)
+    return learner(model, *data), data, start
 
 
 def by_norms(model, data, start, seed):
@@ -27,21 +42,36 @@ def by_norms(model, data, start, seed):
 
 
 def by_bits(model, data, start, seed):
-    steps = 5 * (seed % 5 == 0)
+    steps = 5 * (seed % 10 == 0)
     bound = certify_rounded(model, data, start=start, start_independent=True, delta=DELTA, steps=steps, progress=False)
     return bound, bound.model
+
+
+@torch.no_grad()
+def as_if_held_out(model, data, start, seed):
+    x, y = data
+    return holdout_bound(int(((model(x)[:, 0] > 0) != y).sum()), len(y), delta=DELTA), model
+
+
+def shares(certificate, scenario):
+    """Of the trials in which the bound is violated, and in which it is not vacuous."""
+    violated = informative = 0
+    for seed in range(TRIALS):
+        bound, model = certificate(*trial(scenario, seed), seed)
+        violated += bound.value < true_error(model, SCENARIOS[scenario][2])
+        informative += not bound.vacuous
+    return violated / TRIALS, informative / TRIALS
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
 @pytest.mark.parametrize("certificate", [by_norms, by_bits])
 def test_violations_are_rarer_than_delta(certificate, scenario):
-    trials, n, d, separation, informative = SCENARIOS[scenario]
-    violations = useful = 0
-    for seed in range(trials):
-        x, y = two_gaussians(n, d, separation, seed)
-        model, start = seeded_model(partial(nn.Linear, d, 1), seed + trials)
-        bound, certified_model = certificate(fit_least_squares(model, x, y), (x, y), start, seed)
-        violations += bound.value < true_error(certified_model, separation)
-        useful += informative is None or bound.value < informative
-    assert violations <= DELTA * trials
-    assert useful > trials / 2
+    violated, informative = shares(certificate, scenario)
+    assert violated <= DELTA
+    if scenario in ("more weights than examples", "best of 100 checkpoints"):
+        assert informative > 0.5
+
+
+@pytest.mark.parametrize("scenario", ["pure noise", "best of 100 checkpoints"])
+def test_the_same_trials_catch_a_bound_that_ignores_the_fit(scenario):
+    assert shares(as_if_held_out, scenario)[0] > 2 * DELTA
