@@ -6,9 +6,9 @@ from torch import Tensor, nn
 from rademacher_torch.access.checks import check_task
 from rademacher_torch.access.cost import measure_cost
 from rademacher_torch.access.reader import Reader
-from rademacher_torch.access.weights import Weights, match_start, trainable
+from rademacher_torch.access.weights import Weights, match_start
 from rademacher_torch.classes.protocol import Restriction, Sample
-from rademacher_torch.linearized.gradients import check_differentiable, distance_moved, signed_gradient
+from rademacher_torch.linearized.gradients import check_differentiable, exact_supremum
 
 
 class LinearizedClass:
@@ -16,7 +16,7 @@ class LinearizedClass:
 
     The supremum is exact, in one backward pass: ``(1/m) sum_j r_j |sum_i s_i g_ij|``. Measure it on held-out examples.
     The class depends on the training data, so it gives estimates and never a certificate. The report and the callback
-    extend it to the whole training set, with the remedies of ``linearized_complexity``.
+    use ``linearized_complexity``, which linearizes along the whole path from the start, on all training examples.
     """
 
     def __init__(self, model: nn.Module, start: Weights) -> None:
@@ -30,15 +30,14 @@ class LinearizedClass:
         loss = check_task(reader, sample.examples, sample.loss, self.model).loss
         check_differentiable(reader, loss, sample.examples)
         start = match_start(reader.model, self.start)
-        radii = {name: distance_moved(p, start[name]) for name, p in trainable(reader.model).items()}
         chunk = measure_cost(reader, sample.examples).fast_batch
 
-        def supremum(signs: Tensor) -> float:
-            gradient = signed_gradient(reader, loss, sample.examples, signs, chunk)
-            return sum(float((radii[name] * g.abs_()).sum()) for name, g in gradient.items()) / len(sample)
+        def suprema(signs: Tensor) -> Tensor:
+            values = [exact_supremum(reader, loss, start, sample.examples, row, chunk) for row in signs]
+            return torch.tensor(values, dtype=torch.float64)
 
         return Restriction(
-            lambda signs: torch.tensor([supremum(row) for row in signs], dtype=torch.float64),
+            suprema,
             method="linearized",
             subject="loss",
             symmetric=True,

@@ -1,6 +1,6 @@
 """Gradients of signed sums of losses, and the path from the start to the current weights."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -21,37 +21,73 @@ def check_differentiable(reader: Reader, loss: Loss, examples: Examples) -> None
         )
 
 
-def signed_gradient(reader: Reader, loss: Loss, examples: Examples, signs: Tensor, chunk: int) -> dict[str, Tensor]:
-    """The gradient of ``sum_i s_i l_i`` by each trainable weight that the loss depends on."""
+def signed_gradient(
+    reader: Reader,
+    loss: Loss,
+    examples: Examples,
+    signs: Tensor,
+    chunk: int,
+    *,
+    watch: Callable[[Tensor], None] | None = None,
+    accumulate: bool = False,
+) -> dict[str, Tensor]:
+    """The gradient of ``sum_i s_i l_i`` by each trainable weight that the loss depends on.
+
+    ``watch`` is shown the gradient by the outputs. With ``accumulate`` the result includes that of the last call.
+    """
     weights = trainable(reader.model)
-    reader.model.zero_grad()
+    if not accumulate:
+        for weight in weights.values():
+            weight.grad = None
     done = 0
     for batch, count in examples.counted_batches(chunk) if weights else ():
-        values = per_example(loss, *reader(batch))
+        outputs, targets = reader(batch)
+        if watch is not None:
+            outputs.register_hook(watch)
+        values = per_example(loss, outputs, targets)
         values.backward(signs[done : done + count].to(values))
         done += count
+    for weight in weights.values():
+        if weight.grad is not None and weight.grad.is_sparse:  # from F.embedding(..., sparse=True)
+            weight.grad = weight.grad.to_dense()
     return {name: p.grad for name, p in weights.items() if p.grad is not None}
 
 
-def distance_moved(weight: Tensor, start: Tensor) -> Tensor:
-    return (weight.detach() - start.to(weight)).abs_()
+def exact_supremum(reader: Reader, loss: Loss, start: Weights, examples: Examples, signs: Tensor, chunk: int) -> float:
+    """``(1/m) sum_j |theta_j - start_j| |sum_i s_i g_ij|`` at the current weights."""
+    weights, total = trainable(reader.model), 0.0
+    for name, gradient in signed_gradient(reader, loss, examples, signs, chunk).items():
+        total += float(movement(weights[name], start[name]).mul_(as_matrix(gradient)).abs_().sum())
+    return total / len(examples)
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    """Real numbers, with a row for each output unit or token. A vector is one column."""
+    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return tensor.reshape(len(tensor) if tensor.dim() else 1, -1)
+
+
+def movement(weight: Tensor, start: Tensor) -> Tensor:
+    return as_matrix(weight.detach() - start.to(weight))
 
 
 class Path:
     """Puts a private model anywhere on the line from its start to its weights. Buffers move along."""
 
     def __init__(self, reader: Reader, start: Weights) -> None:
-        tensors = {
-            name: t for name, t in named_tensors(reader.model).items() if name in start and t.is_floating_point()
-        }
         self._moved = [
-            (t, start[name], t.detach().clone()) for name, t in tensors.items() if not t.equal(start[name].to(t))
+            (t, start[name], t.detach().clone())
+            for name, t in named_tensors(reader.model).items()
+            if name in start and (t.is_floating_point() or t.is_complex()) and not t.equal(start[name].to(t))
         ]
 
     @torch.no_grad()
     def go(self, share: float) -> None:
         for tensor, start, end in self._moved:
-            tensor.copy_(end if share == 1 else start.to(end).lerp(end, share))
+            if share == 1:
+                tensor.copy_(end)
+            else:
+                torch.lerp(start.to(end), end, share, out=tensor)
 
 
 @contextmanager

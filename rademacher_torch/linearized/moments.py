@@ -1,11 +1,16 @@
-"""The linearized complexity on ``n`` examples, from second moments of gradients.
+"""The complexity on ``n`` examples of the loss linearized along the path from the start to the current weights.
 
-``R_n ~ sqrt(2/pi) sum_j r_j sqrt(mean_i g_ij^2 / n)``. The square of a signed gradient estimates ``sum_i g_ij^2``.
+The change of an example's loss is ``<g, theta - start>``, with ``g`` its gradient averaged over that line. The class
+replaces ``theta - start`` by any ``D`` in a box: each coordinate may go as far as training moved it, either way, or
+only training's way where held-out examples confirm it. With ``r_j`` half the box's side, by the central limit theorem
+
+    R_n ~ sqrt(2/pi) sum_j r_j sqrt(E g_j^2 / n).
+
+Each example's gradient is taken at one point of the line, which can only raise ``E g_j^2``.
 """
 
+import itertools
 import math
-from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -17,17 +22,20 @@ from rademacher_torch.access.examples import Examples
 from rademacher_torch.access.guard import seeded
 from rademacher_torch.access.reader import Reader
 from rademacher_torch.access.team import SOLO, Team
-from rademacher_torch.access.weights import Weights, trainable
+from rademacher_torch.access.weights import Weights
 from rademacher_torch.bounds import LOSS_CEILING
-from rademacher_torch.linearized.gradients import distance_moved, path_of, signed_gradient
-from rademacher_torch.losses import per_example
+from rademacher_torch.linearized.gradients import exact_supremum
+from rademacher_torch.linearized.passes import Matrices, Passes, Squares, along_path
 from rademacher_torch.signs import draw_signs
 
-_FEWEST_PASSES = 16
+_SMALLEST_PASS, _LARGEST_PASS = 16, 128
+_AXES_ROUNDS, _AXES_PASSES = 2, 4
+_FEWEST_PASSES = 16  # for each of the two second moments, and for the mean
+_FEWEST_BATCHES, _MOST_BATCHES = 2, 16
+_BATCH_SHARE = 1 / 32  # of the work
 _FEWEST_EFFECTIVE_EXAMPLES = 3
 _UNSEEN_SHARE = 0.01
-
-Moments = dict[str, Tensor]
+_BATCH, _AXES, _HELD_OUT, _TRAINING, _REST = range(5)  # streams of signs
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,8 @@ class LinearizedComplexity:
     """
     Attributes:
         value: The complexity on the training set, or the ceiling if there is a ``failure``.
-        batch_value: The exact complexity on one validation batch, averaged.
+        stderr: Roughly how much ``value`` varies with the signs.
+        batch_value: The exact complexity of ``LinearizedClass`` on one validation batch, averaged.
         by_layer: The parts of the formula's value, by module name.
         failure: Why the linearization says nothing about this model, if so.
         work: What the estimate cost.
@@ -62,85 +71,136 @@ def linearized_complexity(
     seed: int = 0,
     team: Team = SOLO,
 ) -> LinearizedComplexity:
-    """Per weight, the larger of the held-out second moment and the one on training data along the path from the start.
+    """For each coordinate, ``E g^2`` is the larger of its values on held-out and on training examples.
 
-    ``reader`` is float32 or wider, ``start`` has its names, and the examples are in random order. About ``work`` is
-    spent, and more where the features are so rare that a subsample would miss them. Without ``train`` only
-    ``batch_value`` means anything. The caller adds the gap measured at the start.
+    ``reader`` is float32 or wider, ``start`` has its names, and the examples are in random order. At most ``work`` is
+    spent, unless it cannot buy 58 small passes or the features are so rare that a subsample would miss them. Without
+    ``train`` only ``batch_value`` means anything. The caller adds the gap measured at the start.
     """
-    weights = trainable(reader.model)
     size = min(val.batch_size, n, len(val))
-    affordable = max(_FEWEST_PASSES, int(min(work / 2 / cost.gradient(size), 2**40)))
-    batches = val[: affordable * size].split(size)
-    batches *= -(-_FEWEST_PASSES // len(batches))  # a small set needs several draws
-    suprema = torch.zeros(len(batches), dtype=torch.float64)
-
-    def squares(jobs: list[Examples], stream: int, visit: Callable[[float], None], record: bool = False) -> Moments:
-        moments = {name: torch.zeros_like(p) for name, p in weights.items()}
-        for number, job in team.mine(jobs):
-            visit((number + 0.5) / len(jobs))
-            signs = draw_signs(1, len(job), seeded(seed, stream, number))[0]
-            for name, gradient in signed_gradient(reader, task.loss, job, signs, cost.fast_batch).items():
-                moments[name].addcmul_(gradient, gradient)
-                if record:
-                    suprema[number] += gradient.abs_().mul_(distance_moved(weights[name], start[name])).sum().cpu()
-        return {name: team.sum(moment).div_(sum(map(len, jobs))) for name, moment in moments.items()}
-
-    moments = squares(batches, 0, lambda _: None, record=True)
+    count = min(work * (1 if train is None else _BATCH_SHARE) / cost.gradient(size), _MOST_BATCHES)
+    batches = _batches(val[: len(val) // size * size], size, max(_FEWEST_BATCHES, int(count)))
+    batch_value = _batch_value(reader, task, start, batches, cost, seed, team)
     spent = len(batches) * cost.gradient(size)
-    suprema = team.sum(suprema)
-    sizes = torch.tensor([len(batch) for batch in batches])
-    if train is not None:
-        size = max(1, min(128, len(train) // _FEWEST_PASSES))
-        used = train[: size * max(_FEWEST_PASSES, int(min(work / 2 / cost.gradient(size), 2**40)))]
-        while True:
-            jobs = used.split(size)
-            with path_of(reader, start) as path:
-                along = squares(jobs, 1, path.go)
-            spent += len(jobs) * cost.gradient(size)
-            if len(used) == len(train) or _unseen_share(weights, start, along, moments) <= _UNSEEN_SHARE:
-                break
-            used = train
-        moments = {name: torch.maximum(moment, along[name], out=moment) for name, moment in moments.items()}
+    if train is None:
+        return LinearizedComplexity(LOSS_CEILING, 0.0, batch_value, {}, "there are no training examples", spent)
+    passes = Passes(reader, task.loss, start, cost, seed, team)
+    if not passes.weights:
+        return LinearizedComplexity(0.0, 0.0, batch_value, {}, None, spent)
 
-    by_layer: Counter[str] = Counter()
-    for name, moment in moments.items():
-        part = (distance_moved(weights[name], start[name]) * moment.sqrt_()).sum(dtype=torch.float64)
-        by_layer[name.rpartition(".")[0] or name] += math.sqrt(2 / math.pi / n) * float(part)  # type: ignore[assignment]
-    value, failure = float(sum(by_layer.values())), None
+    size = min(_pass_size(passes, work - spent), cost.fast_batch)
+    batches = _batches(val, size, _AXES_ROUNDS * _AXES_PASSES)
+    passes.find_axes([along_path(batches[turn::_AXES_ROUNDS], _AXES, turn) for turn in range(_AXES_ROUNDS)])
+    affordable = int(min((work - spent - passes.work) / passes.price(size), 2**40))
+    batches = _batches(val, size, max(_FEWEST_PASSES, min(affordable // 4, -(-len(val) // size))))
+    held_out = along_path(batches, _HELD_OUT)
+
+    squares = Squares(passes.weights)
+    passes.add_squares(squares, held_out)
+    deviations: Matrices = {}
+    effective = _merge(squares, deviations, team)
+    squares = Squares(passes.weights)
+    _add_training(passes, squares, deviations, train, size, max(_FEWEST_PASSES, affordable - 2 * len(held_out)))
+    effective = min(effective, _merge(squares, deviations, team))
+
+    pulls = passes.mean_gradient(held_out)
+    distinct = min(len(val), sum(map(len, batches)))
+    by_layer: dict[str, float] = {}
+    for name in passes.weights:
+        part = _box_sum(passes.movement(name), deviations.pop(name), pulls.pop(name), distinct)
+        layer = name.rpartition(".")[0] or name
+        by_layer[layer] = by_layer.get(layer, 0.0) + math.sqrt(2 / math.pi / n) * part
+    value, failure = sum(by_layer.values()), None
     if not math.isfinite(value):
         failure = "the gradients are not finite"
-    elif _effective_examples(reader, task, val[:2048], cost) < _FEWEST_EFFECTIVE_EXAMPLES:
+    elif effective < _FEWEST_EFFECTIVE_EXAMPLES:
         failure = "the outputs are saturated, so hardly any example has a gradient"
-    scaled = suprema / sizes.sqrt()
-    spread = float((scaled.std() / scaled.mean()).nan_to_num(0.0)) / math.sqrt(len(batches))
-    return LinearizedComplexity(
-        LOSS_CEILING if failure else value,
-        0.0 if failure else value * spread,
-        float(suprema.sum() / sizes.sum()),
-        dict(by_layer),
-        failure,
-        spent,
-    )
+    spread = _relative_error(sorted(itertools.chain(*team.gather(squares.sizes))))
+    value, stderr = (LOSS_CEILING, 0.0) if failure else (value, value * spread)
+    return LinearizedComplexity(value, stderr, batch_value, by_layer, failure, spent + passes.work)
 
 
-def _unseen_share(weights: Weights, start: Weights, along: Moments, held_out: Moments) -> float:
-    """The largest share of a tensor's movement that lies in weights for which no example gave a gradient."""
-    shares = [0.0]
-    for name, weight in weights.items():
-        moved = distance_moved(weight, start[name])
-        shares.append(float((moved * ((along[name] == 0) & (held_out[name] == 0))).sum() / (moved.sum() + 1e-30)))
-    return max(shares)
+def _pass_size(passes: Passes, work: float) -> int:
+    """Small enough for ``work`` to buy the fewest passes, but not so small that their fixed costs dominate."""
+    fixed = passes.price(0)
+    spare = work / (_AXES_ROUNDS * _AXES_PASSES + 3 * _FEWEST_PASSES) - fixed
+    return int(min(max(max(spare, fixed) / (passes.price(1) - fixed), _SMALLEST_PASS), _LARGEST_PASS))
 
 
-def _effective_examples(reader: Reader, task: Task, examples: Examples, cost: Cost) -> float:
-    """``(sum w)^2 / sum w^2`` for the squared norms ``w`` of the loss's gradients by the outputs."""
-    norms = []
-    for batch in examples.batches(cost.fast_batch):
-        with torch.no_grad():
-            outputs, targets = reader(batch)
-        (gradient,) = torch.autograd.grad(per_example(task.loss, outputs.requires_grad_(), targets).sum(), outputs)
-        norms.append(gradient.reshape(len(outputs), -1).double().square().sum(1))
-    w = torch.cat(norms)
-    w = w / w.max()
-    return float((w.sum() ** 2 / w.square().sum()).nan_to_num(0.0))
+def _batches(examples: Examples, size: int, count: int) -> list[Examples]:
+    """``count`` batches of about equal size. A small sample is used again, with other signs."""
+    used = examples[: count * size]
+    return (_divide(used, -(-len(used) // size)) * count)[:count]
+
+
+def _divide(examples: Examples, parts: int) -> list[Examples]:
+    edges = [len(examples) * number // parts for number in range(parts + 1)]
+    return [examples[first:last] for first, last in itertools.pairwise(edges)]
+
+
+def _batch_value(
+    reader: Reader, task: Task, start: Weights, batches: list[Examples], cost: Cost, seed: int, team: Team
+) -> float:
+    suprema = torch.zeros(len(batches), dtype=torch.float64)
+    for number, batch in team.mine(batches):
+        signs = draw_signs(1, len(batch), seeded(seed, _BATCH, number))[0]
+        suprema[number] = exact_supremum(reader, task.loss, start, batch, signs, cost.fast_batch)
+    reader.model.zero_grad()
+    return float(team.sum(suprema).mean())
+
+
+def _add_training(
+    passes: Passes, squares: Squares, deviations: Matrices, train: Examples, size: int, count: int
+) -> None:
+    """Adds ``count`` passes, and then all other examples if those could still reach many weights that moved."""
+    count = min(count, len(train), max(_FEWEST_PASSES, -(-len(train) // size)))
+    used, rest = train[: count * size], train[count * size :]
+    jobs = along_path(_divide(used, count), _TRAINING)
+    if not len(rest):
+        passes.add_squares(squares, jobs)
+        return
+    passes.add_squares(squares, jobs[::2])
+    before, half = _unseen(passes, squares, deviations), squares.examples
+    passes.add_squares(squares, jobs[1::2])
+    after = _unseen(passes, squares, deviations)
+    # New weights turn up ever more slowly, so the rate so far limits what is left to find. Weights that only decayed
+    # never turn up.
+    to_find = torch.minimum(after, (before - after) * len(rest) / (len(used) - half))
+    if to_find.max() > _UNSEEN_SHARE:
+        passes.add_squares(squares, along_path(rest.split(size), _REST))
+
+
+def _unseen(passes: Passes, squares: Squares, deviations: Matrices) -> Tensor:
+    """For each tensor, the share of its movement in coordinates for which no example has given a gradient."""
+    shares = []
+    for name, sums in squares.sums.items():
+        seen = passes.team.sum(sums).bool().logical_or_(deviations[name])
+        moved = passes.movement(name).abs_()
+        total = float(moved.sum())
+        shares.append(float(moved.masked_fill_(seen, 0).sum()) / total if total else 0.0)
+    return torch.tensor(shares)
+
+
+def _merge(squares: Squares, deviations: Matrices, team: Team) -> float:
+    """Raises ``deviations`` to the root mean squares, and returns how many examples those really rest on."""
+    for name in list(squares.sums):
+        root = team.sum(squares.sums.pop(name)).div_(squares.examples).sqrt_().bfloat16()  # half the memory
+        deviations[name] = torch.maximum(root, deviations.get(name, root), out=root)
+    total, total_of_squares = team.sum(squares.activity)
+    return float((total**2 / total_of_squares).nan_to_num(0.0))
+
+
+def _box_sum(moved: Tensor, deviation: Tensor, pull: Tensor, examples: int) -> float:
+    """``sum_j r_j sqrt(E g_j^2)``. Overwrites ``moved`` and ``pull``, the mean gradient of held-out ``examples``."""
+    # Confirmed: the held-out loss fell along the coordinate's movement, by more than its standard error.
+    terms = moved.mul_(deviation)
+    confirmed = pull.mul_(terms.sign()).mul_(-math.sqrt(examples)) > deviation
+    terms.abs_()
+    return float(terms.sum()) - float(terms.mul_(confirmed).sum()) / 2
+
+
+def _relative_error(sizes: list[tuple[float, float]]) -> float:
+    """Of the mean size. Differences between neighbours on the path leave out the trend along it."""
+    values = torch.tensor([size for _, size in sizes], dtype=torch.float64)
+    variance = values.diff().square().mean() / 2
+    return float((variance / len(values)).sqrt().div(values.mean()).nan_to_num(0.0))

@@ -1,0 +1,131 @@
+"""Backward passes at points of the path from the start to the current weights, and what is summed over them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rademacher_torch.access.cost import PER_BYTE, PER_CALL, Cost
+from rademacher_torch.access.examples import Examples
+from rademacher_torch.access.guard import seeded
+from rademacher_torch.access.reader import Reader
+from rademacher_torch.access.team import Team
+from rademacher_torch.access.weights import Weights, trainable
+from rademacher_torch.linearized.axes import RANK, Axes, AxesSearch, Turn
+from rademacher_torch.linearized.gradients import as_matrix, movement, path_of, signed_gradient
+from rademacher_torch.losses import Loss
+from rademacher_torch.signs import draw_signs
+
+Matrices = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Job:
+    """One pass. ``share`` is its place on the path, and ``stream`` picks its signs."""
+
+    examples: Examples
+    share: float
+    stream: tuple[int, ...]
+
+
+def along_path(batches: list[Examples], *stream: int) -> list[Job]:
+    return [Job(batch, (number + 0.5) / len(batches), (*stream, number)) for number, batch in enumerate(batches)]
+
+
+class Squares:
+    """This rank's sums over signed passes.
+
+    Attributes:
+        sums: For each coordinate, the squares of the signed gradients. Each estimates ``sum_i g_i^2``.
+        sizes: For each pass, its share and a rough size of its gradient, for the standard error.
+        activity: The sums of ``w`` and ``w^2``, for each example's squared gradient ``w`` by the outputs.
+    """
+
+    def __init__(self, weights: Weights) -> None:
+        self.sums = {name: torch.zeros_like(as_matrix(p.detach())).contiguous() for name, p in weights.items()}
+        self.sizes: list[tuple[float, float]] = []
+        self.activity = torch.zeros(2, dtype=torch.float64)
+        self.examples = 0  # of all ranks
+
+    def watch(self, gradient: Tensor) -> None:
+        w = torch.linalg.vector_norm(gradient.reshape(len(gradient), -1), dim=1).cpu().double().square()
+        self.activity += torch.stack([w.sum(), w @ w])
+
+
+class Passes:
+    """Runs jobs on a private model, which each call leaves as it found it, and counts their work."""
+
+    def __init__(self, reader: Reader, loss: Loss, start: Weights, cost: Cost, seed: int, team: Team) -> None:
+        self._reader, self._loss, self._start, self._cost, self._seed = reader, loss, start, cost, seed
+        self.team, self.weights, self.work = team, trainable(reader.model), 0.0
+        self._axes = dict.fromkeys(self.weights, Axes())
+        self._typical = {name: float(self.movement(name).abs_().mean()) for name in self.weights}
+
+    def price(self, examples: int) -> float:
+        """A gradient, and for each weight a step along the path, two turns and a square."""
+        arithmetic = (8 * RANK + 8 * PER_BYTE) * self._cost.weights
+        return self._cost.gradient(examples) + arithmetic + 6 * PER_CALL * len(self.weights)
+
+    def movement(self, name: str) -> Tensor:
+        return self._axes[name].coordinates_(movement(self.weights[name], self._start[name]))
+
+    def find_axes(self, rounds: list[list[Job]]) -> None:
+        """The first rank searches alone: among directions of equal variance, rounding would decide."""
+        generator = seeded(self._seed, *rounds[0][0].stream[:1])
+        searches = {name: AxesSearch(as_matrix(p.detach()), generator) for name, p in self.weights.items()}
+
+        def add(_: Job, gradients: Matrices) -> None:
+            for name, gradient in gradients.items():
+                searches[name].add(gradient)
+
+        for number, jobs in enumerate(rounds):
+            for search in searches.values() if number else ():
+                search.iterate()
+            self._charge(jobs)
+            self._run_signed(jobs if self.team.rank == 0 else [], add)
+        for name, search in searches.items():
+            self._axes[name] = Axes(tuple(Turn.towards(self.team.sum(image)) for image in search.images))
+
+    def add_squares(self, squares: Squares, jobs: list[Job]) -> None:
+        def add(job: Job, gradients: Matrices) -> None:
+            sizes = []
+            for name, gradient in gradients.items():
+                self._axes[name].coordinates_(gradient)
+                squares.sums[name].addcmul_(gradient, gradient)
+                sizes.append((self._typical[name], gradient.abs_().sum()))
+            size = sum(typical * float(total) for typical, total in sizes)
+            squares.sizes.append((job.share, size / math.sqrt(len(job.examples))))
+
+        self._charge(jobs)
+        squares.examples += sum(len(job.examples) for job in jobs)
+        self._run_signed([job for _, job in self.team.mine(jobs)], add, squares.watch)
+
+    def mean_gradient(self, jobs: list[Job]) -> Matrices:
+        self._charge(jobs)
+        count = sum(len(job.examples) for job in jobs)
+        self._reader.model.zero_grad()
+        with path_of(self._reader, self._start) as path:
+            for _, job in self.team.mine(jobs):
+                path.go(job.share)
+                shares = torch.full((len(job.examples),), 1 / count)
+                signed_gradient(self._reader, self._loss, job.examples, shares, len(shares), accumulate=True)
+            mine = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in self.weights.items()}
+        return {name: self._axes[name].coordinates_(self._team_sum(mine.pop(name))) for name in self.weights}
+
+    def _team_sum(self, tensor: Tensor) -> Tensor:
+        return self.team.sum(as_matrix(tensor).contiguous())
+
+    def _charge(self, jobs: list[Job]) -> None:
+        self.work += sum(self.price(len(job.examples)) for job in jobs)
+
+    def _run_signed(
+        self, jobs: list[Job], use: Callable[[Job, Matrices], None], watch: Callable[[Tensor], None] | None = None
+    ) -> None:
+        with path_of(self._reader, self._start) as path:
+            for job in jobs:
+                path.go(job.share)
+                signs = draw_signs(1, len(job.examples), seeded(self._seed, *job.stream))[0]
+                gradients = signed_gradient(self._reader, self._loss, job.examples, signs, len(signs), watch=watch)
+                use(job, {name: as_matrix(gradients.pop(name)) for name in list(gradients)})
