@@ -66,10 +66,14 @@ class MarginLoss(ABC):
     def labels(self, outputs: Tensor, targets: Tensor, class_dim: int | None) -> Tensor:
         return as_labels(outputs, targets, class_dim, self.ignore_index)
 
+    def as_logits(self, scores: Tensor) -> Tensor:
+        if self.from_logits:
+            return scores
+        return scores.logit(1e-7) if scores.shape[-1] == 1 else scores.clamp_min(1e-30).log()
+
     def margins(self, scores: Tensor, labels: Tensor, soft_rival: bool) -> Tensor:
         """Margins (..., positions) of scores (..., positions, classes). Checks nothing, so it never synchronises."""
-        if not self.from_logits:
-            scores = scores.logit(1e-7) if scores.shape[-1] == 1 else scores.clamp_min(1e-30).log()
+        scores = self.as_logits(scores)
         if scores.shape[-1] <= 2:
             difference = scores[..., 0] if scores.shape[-1] == 1 else scores[..., 1] - scores[..., 0]
             return difference * (2 * labels - 1).clamp_min(-1)

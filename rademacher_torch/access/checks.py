@@ -112,7 +112,7 @@ def check_logits(outputs: Tensor, class_dim: int | None, remedy: str) -> None:
 def _first_call(reader: Reader, batch: Batch, count: int) -> tuple[Tensor, Any]:
     try:
         with reader.precision():
-            result: Any = reader.predict(reader.model, batches.map_tensors(Tensor.clone, reader.place(batch)))
+            result: Any = reader.predict(reader.model, reader.place(batch, copy=True))
     except Exception as error:
         if is_out_of_memory(error):
             raise

@@ -8,7 +8,6 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
@@ -72,7 +71,8 @@ def private_copy(model: nn.Module) -> nn.Module:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, (torch.OutOfMemoryError, MemoryError)) or "can't allocate memory" in str(error)
+    """Also by name, since an error from another rank arrives as text."""
+    return any(sign in f"{type(error).__name__} {error}" for sign in ("MemoryError", "can't allocate memory"))
 
 
 def _attributes(container: Any, depth: int = 3) -> Iterator[Any]:

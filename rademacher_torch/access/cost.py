@@ -4,7 +4,9 @@ The unit is one floating-point operation of a large matrix product. The other pr
 They decide how much is measured, and enter no formula.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,8 +14,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from rademacher_torch.access.batches import size_in_bytes
 from rademacher_torch.access.checks import PROBE_SIZE, graph_nodes
+from rademacher_torch.access.copying import is_out_of_memory
 from rademacher_torch.access.examples import Examples
 from rademacher_torch.access.reader import Reader
+
+T = TypeVar("T")
 
 MEMORY_BYTES = 2**28  # for the activations and stacked copies of one pass
 PER_BYTE = 20.0
@@ -79,3 +84,15 @@ def measure_cost(reader: Reader, examples: Examples) -> Cost:
     activations = max(sum(saved.values()) / count, size_in_bytes(batch) / count, flops / 256, 4.0)
     calls = max(sum(1 for _ in graph_nodes(outputs)), sum(1 for _ in reader.model.modules()))
     return Cost(flops, 2 * flops * trained / max(total, 1), activations, calls, trained)
+
+
+def within_memory(cost: Cost, attempt: Callable[[Cost], T]) -> T:
+    """Runs ``attempt``, again with smaller passes each time that it runs out of memory."""
+    while True:
+        try:
+            return attempt(cost)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error) or cost.largest_batch == 1:
+                raise
+        cost = replace(cost, memory=cost.memory // 4)
+        torch.cuda.empty_cache()

@@ -43,13 +43,15 @@ class Reader:
             wide.model = private_copy(self.model).to(wide.dtype)
         return wide
 
-    def place(self, batch: Batch) -> Batch:
+    def place(self, batch: Batch, copy: bool = False) -> Batch:
         """Moves a batch to the model's device and floating type."""
-        return map_tensors(lambda t: t.to(self.device, self.dtype if t.is_floating_point() else t.dtype), batch)
+        return map_tensors(
+            lambda t: t.to(self.device, self.dtype if t.is_floating_point() else t.dtype, copy=copy), batch
+        )
 
     def __call__(self, batch: Batch) -> tuple[Tensor, Any]:
         """Outputs, in float32 or wider, and targets (None if the batch has none)."""
-        # Cloned, because a model may change its input in place, and the batch may be a view of the user's data.
+        # Copied, because a model may change its input in place, and the batch may be a view of the user's data.
         with self.precision():
-            outputs, targets = self.predict(self.model, map_tensors(Tensor.clone, self.place(batch)))
+            outputs, targets = self.predict(self.model, self.place(batch, copy=True))
         return outputs.to(torch.promote_types(outputs.dtype, torch.float32)), targets

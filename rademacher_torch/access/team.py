@@ -1,5 +1,7 @@
 """Shares work between the processes of a distributed run."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -39,6 +41,19 @@ class Team:
             if isinstance(item, TeamError):
                 raise item
         return values
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """An error on one rank is raised on all, at their next ``sum`` or ``gather`` or at the end of the block."""
+        try:
+            yield
+        except TeamError:
+            raise
+        except Exception as error:
+            if self.size > 1:
+                self.gather(TeamError(f"On rank {self.rank}: {type(error).__name__}: {error}"))
+            raise
+        self.gather(None)
 
 
 class TeamError(RuntimeError):

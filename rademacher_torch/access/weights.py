@@ -30,13 +30,23 @@ def plain_name(name: str) -> str:
     return name.replace("_orig_mod.", "").removesuffix("_orig")
 
 
-def match_start(model: nn.Module, start: Weights) -> dict[str, Tensor]:
-    """The tensors of ``start`` under the model's own names. Every trainable parameter must be there."""
+def _check_state_dict(start: Weights) -> None:
     if not isinstance(start, Mapping):
         raise TypeError(
             f"start must be a state dict, got {type(start).__name__}. "
             "Take start = copy.deepcopy(model.state_dict()) before training."
         )
+
+
+def copy_start(start: Weights) -> dict[str, Tensor]:
+    _check_state_dict(start)
+    arrays = {name: value for name, value in start.items() if hasattr(value, "__array__")}  # not extra state
+    return {name: torch.as_tensor(value).detach().to("cpu", copy=True) for name, value in arrays.items()}
+
+
+def match_start(model: nn.Module, start: Weights) -> dict[str, Tensor]:
+    """The tensors of ``start`` under the model's own names. Every trainable parameter must be there."""
+    _check_state_dict(start)
     given = {plain_name(name): value for name, value in start.items()}
     model, matched = unwrap(model), {}
     for name, tensor in named_tensors(model).items():
@@ -62,3 +72,12 @@ def match_start(model: nn.Module, start: Weights) -> dict[str, Tensor]:
             raise ValueError(f"start[{name!r}] contains NaN or infinity. Pass the weights from before training.")
         matched[name] = value
     return matched
+
+
+def has_diverged(model: nn.Module) -> bool:
+    return not all(weight.detach().sum(dtype=torch.float32).isfinite() for weight in model.parameters())
+
+
+def check_finite_weights(model: nn.Module) -> None:
+    if has_diverged(model):
+        raise ValueError("The weights contain NaN or infinity: training diverged. Use an earlier checkpoint.")

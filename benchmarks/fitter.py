@@ -1,0 +1,116 @@
+"""The fitter against tuned Adam, and its verdict of convergence against twenty times more work."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+
+from benchmarks.baselines import CEILING, Noise, best_value, minibatch_adam, tuned_adam
+from benchmarks.workloads import WORKLOADS, Workload
+from rademacher_torch import Estimate, ModelClass, Sample
+from rademacher_torch.access.data import from_batch
+from rademacher_torch.access.guard import isolated, seeded
+from rademacher_torch.access.reader import Reader
+from rademacher_torch.fitting.problem import Problem
+from rademacher_torch.fitting.search import Search
+from rademacher_torch.functional import rademacher_complexity
+from rademacher_torch.signs import draw_signs
+
+T = TypeVar("T")
+TOLERANCE = 0.005  # a value counts as reached this far below it, for both sides
+
+
+def timed(function: Callable[[], T]) -> tuple[T, float]:
+    began = time.process_time()
+    return function(), time.process_time() - began
+
+
+def noise_of(workload: Workload, seed: int = 0) -> Noise:
+    """The same draw that the library takes for this seed."""
+    model, start, x, y = workload.prepare()
+    classes = model(x[:2]).shape[1]
+    if workload.loss is None and classes > 2:
+        noise = torch.randint(classes, (1, len(x)), generator=seeded(seed, 0))
+    else:
+        noise = draw_signs(1, len(x), seeded(seed, 0))
+    return Noise(model, start, x, y, workload.loss, noise[0])
+
+
+def class_of(task: Noise, effort: float = 1.0) -> ModelClass:
+    if task.start is None:
+        return ModelClass(task.model, effort=effort)
+    return ModelClass.around(task.model, task.start, effort=effort)
+
+
+def call(task: Noise, effort: float = 1.0) -> Estimate:
+    y = None if task.loss is None else task.y
+    estimate = rademacher_complexity(class_of(task, effort), task.x, y, loss=task.loss, draws=1)
+    return replace(estimate, value=estimate.value * (1 if task.loss is None else 2))
+
+
+def time_to_reach(task: Noise, target: float) -> float | None:
+    """The time of one whole call, at the lowest effort that reaches ``target``."""
+    for power in range(-8, 4):
+        estimate, seconds = timed(lambda: call(task, 2.0**power))  # noqa: B023
+        if estimate.value >= target:
+            return seconds
+        if estimate.converged:
+            break
+    return None
+
+
+def against_adam(only: str = "", seconds: float = 60.0) -> None:
+    print("| workload | Adam's value | Adam, s | ours, s | sooner | default call | its s | Adam, 20x as long |")
+    print("|---|---|---|---|---|---|---|---|")
+    ratios: dict[bool, list[float]] = {False: [], True: []}
+    for workload in (each for each in WORKLOADS if only in each.name):
+        task = noise_of(workload)
+        setting, points = tuned_adam(task, seconds)
+        value = best_value(points)
+        theirs = min(spent for spent, reached in points if reached >= value - TOLERANCE)
+        ours = time_to_reach(task, value - TOLERANCE)
+        default, spent = timed(lambda: call(task))  # noqa: B023
+        within = [point for point in points if point[0] <= 20 * spent] or points[:1]
+        if default.value < CEILING:
+            within += minibatch_adam(task, setting, 20 * spent)
+        ratios[workload.held_out] += [theirs / ours] if ours else []
+        print(
+            f"| {workload.name}{' (held out)' * workload.held_out} | {value:.3f} | {theirs:.3g} | "
+            + (f"{ours:.3g} | {theirs / ours:.1f}x" if ours else "not reached | -")
+            + f" | {default.value:.3f}{'' if default.converged else '*'} | {spent:.2g} | {best_value(within):.3f} |",
+            flush=True,
+        )
+    for held_out, found in ratios.items():
+        if found:
+            print(f"Geometric mean, {'held out' if held_out else 'tuned on'}: {statistics.geometric_mean(found):.1f}x")
+
+
+def convergence() -> None:
+    """Every workload on samples of three sizes. A fit that converged below the ceiling goes on for 20 times its work."""
+    gains, at_ceiling, unconverged = [], 0, 0
+    for workload in WORKLOADS:
+        whole = noise_of(workload)
+        for size in sorted({min(size, len(whole.x)) for size in (64, 256, 1024)}):
+            cls, supervised = class_of(whole), whole.loss is not None
+            with isolated():
+                examples = from_batch((whole.x[:size], whole.y[:size]))
+                reader = Reader(whole.model)
+                ball = cls.ball(reader)
+                plan = cls.plan(reader, ball, Sample(examples, supervised, whole.loss))
+                search = Search(Problem(reader, plan, ball, examples), whole.noise[None, :size], seed=0)
+                search.run(2e11)
+                value, work = float(search.gains) / plan.objective.ceiling, search.work
+                unconverged += not search.converged
+                at_ceiling += search.converged and value >= 0.98
+                while search.converged and value < 0.98 and search.work < 20 * work and not search.exhausted:
+                    search.run_cycle(torch.tensor([0]))
+                if search.work > work:
+                    gains.append(float(search.gains) / plan.objective.ceiling - value)
+    print(
+        f"{at_ceiling} fits converged within 0.02 of the ceiling, {len(gains)} lower, and {unconverged} not at all. "
+        f"With 20 times the work, {sum(gain <= 0.02 for gain in gains)} of the {len(gains)} gained at most 0.02; "
+        f"the largest gain was {max(gains):.3f}."
+    )

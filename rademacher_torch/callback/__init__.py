@@ -1,0 +1,5 @@
+"""The Lightning callback."""
+
+from rademacher_torch.callback.hooks import RademacherCallback
+
+__all__ = ["RademacherCallback"]

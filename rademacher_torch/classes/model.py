@@ -1,0 +1,173 @@
+"""A module with any weights, or with weights in a ball."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from rademacher_torch.access.batches import tensors
+from rademacher_torch.access.checks import check_task, probe
+from rademacher_torch.access.copying import unwrap
+from rademacher_torch.access.cost import measure_cost, within_memory
+from rademacher_torch.access.reader import Reader
+from rademacher_torch.access.weights import Weights, check_finite_weights, match_start, plain_name, trainable
+from rademacher_torch.arguments import check_positive
+from rademacher_torch.certificates.ball import ball_limit
+from rademacher_torch.classes.protocol import Restriction, Sample
+from rademacher_torch.fitting.planning import plan_for_loss, plan_for_outputs
+from rademacher_torch.fitting.problem import Plan, Problem
+from rademacher_torch.fitting.search import fit
+from rademacher_torch.fitting.steps import Ball
+from rademacher_torch.losses import MarginLoss, SoftError
+from rademacher_torch.results import Subject
+
+_DEFAULT_WORK = 4e11  # a few seconds on one core
+_DEFAULT_PASSES = 400  # over the sample, where that is more
+
+
+class ModelClass:
+    """The module with any trainable weights, or with each tensor within ``radius`` of ``start``.
+
+    The supremum is fitted: copies of the model are trained on the noise, and the value is the true objective of the
+    best weights found inside the class. It is a lower limit, and never certifies anything.
+
+    Args:
+        radius: A Frobenius norm for every trainable tensor, or a dict of them by parameter name. None sets no limit.
+        start: The state dict at the ball's centre. The default is zero.
+        outputs: What is measured without a loss: the predicted ``labels``, or the real ``scores`` (in a ball only).
+        effort: Multiplies the work after which a fit stops unconverged.
+
+    >>> from rademacher_torch.functional import rademacher_complexity
+    >>> _ = torch.manual_seed(0)
+    >>> wide = nn.Sequential(nn.Linear(8, 128), nn.ReLU(), nn.Linear(128, 2))
+    >>> rademacher_complexity(ModelClass(wide), torch.randn(64, 8)).value
+    1.0
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        radius: float | Mapping[str, float] | None = None,
+        start: Weights | None = None,
+        *,
+        outputs: Literal["labels", "scores"] = "labels",
+        effort: float = 1.0,
+    ) -> None:
+        self.model, self.outputs = unwrap(model), outputs
+        self.effort = effort if effort == math.inf else check_positive("effort", effort)
+        self._radius = dict(radius) if isinstance(radius, Mapping) else radius
+        self._start = start
+        self._is_provable = True
+        self._last: tuple[Any, Plan] | None = None
+        if outputs not in ("labels", "scores"):
+            raise ValueError(f"outputs must be 'labels' or 'scores', got {outputs!r}.")
+        if start is not None:
+            match_start(model, start)
+            if radius is None:
+                raise ValueError("start is the centre of a ball, so it needs a radius. Or use ModelClass.around.")
+        if math.inf in self.radii.values() and outputs == "scores":
+            raise ValueError(
+                "With free weights the scores are unbounded and their complexity is infinite. "
+                "Give every tensor a radius, or use outputs='labels'."
+            )
+
+    @classmethod
+    def around(cls, model: nn.Module, start: Weights, **options: Any) -> "ModelClass":
+        """The smallest ball around ``start`` that holds the model's weights as they are now."""
+        centre = match_start(model, start)
+        check_finite_weights(model)
+        distances = {
+            name: float(torch.dist(weight.detach().double(), centre[name].to(weight.device).double()))
+            for name, weight in trainable(unwrap(model)).items()
+        }
+        return cls(model, distances, start, **options)
+
+    @property
+    def radii(self) -> dict[str, float]:
+        """The radius of each tensor that is trainable now."""
+        names = trainable(self.model)
+        if not isinstance(self._radius, dict):
+            radius = math.inf if self._radius is None else self._radius
+            given = dict.fromkeys(names, radius)
+        else:
+            plain = {plain_name(name): radius for name, radius in self._radius.items()}
+            known = {plain_name(name) for name, _ in self.model.named_parameters()}
+            if wrong := (plain.keys() - known) | ({plain_name(name) for name in names} - plain.keys()):
+                raise ValueError(
+                    f"radius must name each trainable parameter, and no other: {sorted(wrong)[:5]} are missing or "
+                    f"unknown. The model has {list(names)[:8]}. Use float('inf') to leave one free."
+                )
+            given = {name: plain[plain_name(name)] for name in names}
+        return {name: r if r == math.inf else check_positive("radius", r, or_zero=True) for name, r in given.items()}
+
+    def ball(self, reader: Reader) -> Ball:
+        """The class's weights, on the device and in the type of ``reader``."""
+        radii = self.radii
+        start = {} if self._start is None else match_start(self.model, self._start)
+        centre = {
+            name: start[name].to(weight) if name in start and radii[name] < math.inf else weight.new_zeros(())
+            for name, weight in trainable(reader.model).items()
+        }
+        return Ball(radii, centre)
+
+    def restrict(self, sample: Sample) -> Restriction:
+        reader = Reader(self.model, sample.predict).widened()
+        ball = self.ball(reader)
+        check_finite_weights(reader.model)
+        plan = self.plan(reader, ball, sample)
+        objective, m = plan.objective, len(sample)
+        work = self.effort * max(_DEFAULT_WORK, _DEFAULT_PASSES * plan.cost.gradient(m))
+        verdicts = []
+
+        def suprema(noise: Tensor) -> Tensor:
+            gains, converged = within_memory(
+                plan.cost,
+                lambda cost: fit(
+                    Problem(reader, replace(plan, cost=cost), ball, sample.examples), noise, sample.seed, work
+                ),
+            )
+            verdicts.append(converged)
+            return gains
+
+        subject: Subject = "multiclass labels" if objective.labels > 2 else self.outputs
+        return Restriction(
+            suprema,
+            method="fitted",
+            subject="loss" if sample.supervised else subject,
+            upper=min(objective.ceiling, self._proven_limit(reader, ball, sample)),
+            ceiling=objective.ceiling,
+            draws=4 if objective.ceiling == math.inf else 1 if m > 1024 else max(2, min(16, 256 // m * 2)),
+            enumerate_up_to=6,
+            labels=objective.labels,
+            converged=lambda: all(verdicts),
+        )
+
+    def _proven_limit(self, reader: Reader, ball: Ball, sample: Sample) -> float:
+        """A norm bound on the scores, carried over to a Lipschitz loss by the contraction lemma."""
+        loss, constant = sample.loss or SoftError(), 1.0 if self.outputs == "scores" else math.inf
+        if sample.supervised:
+            constant = loss.lipschitz if isinstance(loss, MarginLoss) and loss.from_logits else math.inf
+        if not self._is_provable or math.inf in (constant, *ball.radii.values()):
+            return math.inf
+        traced = Reader(reader.model, reader.predict)  # tracing leaves hooks behind
+        limit = ball_limit(traced, sample.examples, ball.radii, None if self._start is None else ball.centre)
+        self._is_provable = limit < math.inf
+        return constant * limit
+
+    def plan(self, reader: Reader, ball: Ball, sample: Sample) -> Plan:
+        """Checked once for each kind of batch, since a metric asks on every batch."""
+        examples = sample.examples
+        shapes = tuple((t.shape[1:], t.dtype) for t in tensors(next(examples[:1].batches())))
+        key = (sample.supervised, sample.loss, sample.predict, shapes, tuple(ball.radii), reader.dtype, reader.device)
+        if self._last is None or self._last[0] != key:
+            if sample.supervised:
+                loss = check_task(reader, examples, sample.loss, self.model).loss
+                plan = plan_for_loss(reader, loss, ball.radii, examples, measure_cost(reader, examples))
+            else:
+                probe(reader, examples, self.model)
+                plan = plan_for_outputs(reader, self.outputs, ball.radii, examples, measure_cost(reader, examples))
+            self._last = (key, plan)
+        return self._last[1]

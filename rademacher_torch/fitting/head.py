@@ -1,0 +1,63 @@
+"""A free last layer: scaled up it turns any classification loss into the error rate, and it can be solved for."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from rademacher_torch.access.batches import Batch
+from rademacher_torch.access.reader import Reader
+from rademacher_torch.access.weights import trainable
+from rademacher_torch.fitting.objectives import Phase
+from rademacher_torch.fitting.problem import Problem
+from rademacher_torch.fitting.stacking import Mode, Stack, StackedModel
+from rademacher_torch.fitting.whitening import find_layers, record_inputs
+
+_RIDGE = 1e-9
+
+
+@torch.no_grad()
+def find_head(reader: Reader, radii: dict[str, float], batch: Batch, class_dim: int | None) -> tuple[str, ...]:
+    """The weight and bias of the last layer, if they are free and doubling them doubles the margins."""
+    model, weights = StackedModel(reader), {name: w.detach() for name, w in trainable(reader.model).items()}
+    called = record_inputs(find_layers(reader.model), lambda: reader(batch))
+    head = tuple(name for layer in list(called)[-1:] for name in (layer.weight, layer.bias) if name)
+    if not head or any(radii[name] < math.inf for name in head):
+        return ()
+    weights |= {name: torch.randn_like(weights[name]) for name in head}  # a head of zeros would pass any test
+    once, twice = (
+        model.one(weights | {name: factor * weights[name] for name in head}, reader.place(batch), Mode())[0]
+        for factor in (1, 2)
+    )
+    excess = twice - 2 * once
+    if class_dim is not None and once.shape[class_dim] > 1:
+        excess -= excess.mean(class_dim, keepdim=True)
+    return head if excess.norm() <= 1e-4 * once.norm() else ()
+
+
+def solve_head(problem: Problem, shifts: Stack, noise: Tensor) -> Stack | None:
+    """Interpolates the noise with the last layer alone, if it has about as many inputs as there are examples."""
+    head, piece, m = problem.plan.head, problem.first, len(problem.examples)
+    layers = [layer for layer in find_layers(problem.reader.model) if layer.weight in head]
+    if not layers or not isinstance(layers[0].module, nn.Linear) or piece.rows.stop < m or problem.team.size > 1:
+        return None
+    if m > 1.5 * (layers[0].module.in_features + 1):
+        return None
+    weights = problem.ball.weights({name: shift[0] for name, shift in shifts.items()})
+    results = []
+    with torch.no_grad():
+        inputs = record_inputs(layers, lambda: results.append(problem.model.one(weights, piece.batch, problem.exact)))
+    features, outputs = inputs[layers[0]].double(), results[0][0]
+    if features.dim() != 2 or outputs.numel() != m * layers[0].module.out_features:
+        return None
+    # At zero scores, the surrogate's slope says which way each score should go.
+    zeros = outputs.new_zeros(len(noise), *outputs.shape).requires_grad_()
+    surrogate = problem.plan.objective.surrogate(zeros, problem.targets(piece), noise, Phase(0.0, 0.0))
+    wanted = -torch.autograd.grad(surrogate.sum(), zeros)[0].double().reshape(len(noise), m, -1)
+    wanted = wanted / wanted.abs().amax((1, 2), keepdim=True)
+    features = nn.functional.pad(features, (0, len(head) - 1), value=1.0)
+    gram = features @ features.T
+    gram.diagonal().add_(_RIDGE * gram.diagonal().mean() + 1e-300)
+    solution = (wanted.mT @ torch.linalg.solve_ex(gram, features).result).nan_to_num(0.0, 0.0, 0.0).to(outputs.dtype)
+    parts = (solution[..., : layers[0].module.in_features], solution[..., -1])
+    return shifts | {name: part - problem.ball.centre[name] for name, part in zip(head, parts, strict=False)}

@@ -1,0 +1,74 @@
+"""Checks a model on its first examples, and chooses the objective."""
+
+from typing import Literal
+
+from torch import Tensor
+
+from rademacher_torch.access.batches import describe
+from rademacher_torch.access.checks import check_logits
+from rademacher_torch.access.cost import Cost
+from rademacher_torch.access.examples import Examples
+from rademacher_torch.access.reader import Reader
+from rademacher_torch.fitting import objectives
+from rademacher_torch.fitting.head import find_head
+from rademacher_torch.fitting.problem import Plan
+from rademacher_torch.losses import ClippedSquaredError, Loss, MarginLoss, ZeroOne, per_example
+
+
+def plan_for_loss(reader: Reader, loss: Loss, radii: dict[str, float], examples: Examples, cost: Cost) -> Plan:
+    batch = next(examples[:8].batches())
+    outputs, targets = reader(batch)
+    _check_gradient(outputs, radii)
+    if isinstance(loss, MarginLoss):
+        head = find_head(reader, radii, batch, loss.find_class_dim(outputs, targets)) if loss.from_logits else ()
+        return Plan(objectives.MarginObjective(loss, any_scale=bool(head)), cost, head)
+    if isinstance(loss, ClippedSquaredError):
+        return Plan(objectives.SquaredErrorObjective(loss), cost)
+    differentiable = per_example(loss, outputs, targets).requires_grad
+    if (guide := _error_rate(outputs, targets)) is not None:
+        return Plan(objectives.GuidedLoss(loss, guide, differentiable), cost)
+    if radii and not differentiable:
+        raise ValueError(
+            "The loss has no gradient and the targets are no class labels, so nothing guides the fit. "
+            "Use a differentiable loss, such as ClippedSquaredError(max_error)."
+        )
+    return Plan(objectives.AnyLoss(loss), cost)
+
+
+def plan_for_outputs(
+    reader: Reader, kind: Literal["labels", "scores"], radii: dict[str, float], examples: Examples, cost: Cost
+) -> Plan:
+    batch = next(examples[:8].batches())
+    outputs, _ = reader(batch)
+    _check_gradient(outputs, radii)
+    columns = outputs[0].numel()
+    if (outputs.dim() > 2 and columns > 1) or (kind == "scores" and columns > 1):
+        raise ValueError(
+            f"outputs={kind!r} needs one {'number' if kind == 'scores' else 'prediction'} for each example, and the "
+            f"model gives {describe(outputs)}. Pass the targets y, to measure the class's loss."
+        )
+    if kind == "scores":
+        return Plan(objectives.Scores(), cost)
+    class_dim = 1 if columns > 1 else None
+    check_logits(outputs, class_dim, "Pass y and a loss with from_logits=False")
+    return Plan(objectives.Labels(max(columns, 2)), cost, find_head(reader, radii, batch, class_dim))
+
+
+def _check_gradient(outputs: Tensor, radii: dict[str, float]) -> None:
+    if radii and not outputs.requires_grad:
+        raise ValueError(
+            "The outputs have no gradient by the weights, so the model cannot be fitted. Return the logits, before "
+            "any argmax, detach or no_grad."
+        )
+
+
+def _error_rate(outputs: Tensor, targets: Tensor) -> ZeroOne | None:
+    """The zero-one loss, if the targets are class labels for these outputs."""
+    if targets.is_floating_point() and not ((targets == 0) | (targets.abs() == 1)).all():
+        return None
+    loss = ZeroOne(from_logits=not bool(((outputs >= 0) & (outputs <= 1)).all()))
+    try:
+        loss(outputs.detach(), targets)
+    except ValueError:
+        return None
+    return loss

@@ -1,0 +1,106 @@
+"""The optimiser: momentum steps, whitened and orthogonalised, whose length is a share of the ball's radius."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rademacher_torch.access.weights import Weights
+from rademacher_torch.fitting.stacking import Stack
+from rademacher_torch.fitting.whitening import Layer, Whitener
+
+_MOMENTUM = 0.88
+_FREE_RATE = 0.7  # of a ball's rate
+_VECTOR_RATE = 0.3
+_INSIDE = 1 - 1e-6  # so that rounding never leaves the ball
+_WIDEST_ORTHOGONAL = 2048
+
+
+@dataclass(frozen=True)
+class Ball:
+    """Each trainable tensor within its Frobenius radius of its centre. A free tensor has radius infinity."""
+
+    radii: dict[str, float]
+    centre: Weights
+
+    def weights(self, shifts: Stack) -> Stack:
+        return {name: shift + self.centre[name] for name, shift in shifts.items()}
+
+    def project(self, name: str, shift: Tensor) -> Tensor:
+        if self.radii[name] < math.inf:
+            matrix = as_matrix(shift)
+            matrix.mul_((_INSIDE * self.radii[name] / _norm(matrix)).clamp_max_(1))
+        return shift
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    """(draws, outputs, inputs), as a view."""
+    return tensor.view(len(tensor), tensor.shape[1] if tensor.dim() > 1 else 1, -1)
+
+
+def _norm(matrix: Tensor) -> Tensor:
+    norm: Tensor = torch.linalg.vector_norm(matrix, dim=(1, 2), keepdim=True)
+    return norm.clamp_min_(1e-30)
+
+
+def orthogonalize(matrix: Tensor) -> Tensor:
+    """Evens out the singular values by Newton-Schulz iteration, with the coefficients of Muon (Jordan et al., 2024)."""
+    if matrix.shape[1] > matrix.shape[2]:
+        return orthogonalize(matrix.mT).mT
+    if not 1 < matrix.shape[1] <= _WIDEST_ORTHOGONAL:
+        return matrix
+    matrix = matrix / _norm(matrix)
+    for _ in range(3):
+        gram = matrix @ matrix.mT
+        matrix = torch.baddbmm(matrix, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), matrix, beta=3.4445)
+    return matrix
+
+
+class Stepper:
+    """One cycle's optimiser state. ``sizes`` stand in for the radii of free tensors."""
+
+    def __init__(self, ball: Ball, sizes: dict[str, float], bfloat16: bool) -> None:
+        self._ball, self._sizes, self._bfloat16 = ball, sizes, bfloat16
+        self._momenta: Stack = {}
+        self._whiteners: dict[str, Whitener] = {}
+        self._centred: dict[str, tuple[str, Tensor]] = {}  # for a weight, its bias and its inputs' mean
+
+    def whiten(self, layer: Layer, whitener: Whitener) -> None:
+        self._whiteners[layer.weight] = whitener
+        if whitener.mean is not None and layer.bias is not None:
+            self._centred[layer.weight] = (layer.bias, whitener.mean)
+
+    def length(self, name: str, shift: Tensor) -> float:
+        """The length of a step at rate 1."""
+        rate = 1.0 if shift.dim() > 2 else _VECTOR_RATE
+        if self._ball.radii[name] < math.inf:
+            return rate * self._ball.radii[name]
+        return _FREE_RATE * rate * self._sizes[name]
+
+    @torch.no_grad()
+    def step(self, shifts: Stack, descents: Stack, rate: float) -> None:
+        descents = {name: as_matrix(descent.contiguous()) for name, descent in descents.items()}
+        for weight, (bias, mean) in self._centred.items():  # as if the inputs were centred
+            descents[weight] = descents[weight] - descents[bias] * mean
+        for name, descent in descents.items():
+            shift, radius = as_matrix(shifts[name]), self._ball.radii[name]
+            if radius == 0:
+                continue
+            if radius < math.inf:  # at the surface, the part that points outwards is wasted
+                outwards = (descent * shift).sum((1, 2), keepdim=True).clamp_min_(0) / radius**2
+                descent = descent.addcmul(outwards * (_norm(shift) > 0.99 * radius), shift, value=-1)
+            momentum = self._momenta[name] = descent.add(self._momenta.get(name, 0), alpha=_MOMENTUM)
+            step = self._direction(name, descent.add(momentum, alpha=_MOMENTUM))
+            step = step.mul_(rate * self.length(name, shifts[name]) / _norm(step)).nan_to_num_(0.0, 0.0, 0.0)
+            self._ball.project(name, shift.add_(step))
+            if name in self._centred:
+                bias, mean = self._centred[name]
+                as_matrix(shifts[bias]).sub_(step @ mean.mT)
+
+    def _direction(self, name: str, step: Tensor) -> Tensor:
+        if step.shape[2] == 1:
+            return step
+        whiten = self._whiteners.get(name, lambda same: same)
+        with torch.autocast("cpu", torch.bfloat16, enabled=self._bfloat16 and step[0].numel() > 2**13):
+            return whiten(orthogonalize(whiten(step))).to(step.dtype)

@@ -1,0 +1,176 @@
+"""The estimated bound of each class in one check."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from rademacher_torch import formulas
+from rademacher_torch.access.checks import Task
+from rademacher_torch.access.cost import Cost, measure_cost
+from rademacher_torch.access.examples import Examples
+from rademacher_torch.access.guard import derive_seed
+from rademacher_torch.access.predict import default_predict
+from rademacher_torch.access.reader import Reader
+from rademacher_torch.access.team import Team
+from rademacher_torch.access.weights import Weights, match_start, trainable
+from rademacher_torch.bounds import LOSS_CEILING, generalization_bound
+from rademacher_torch.classes.model import ModelClass
+from rademacher_torch.classes.protocol import FunctionClass, Sample
+from rademacher_torch.fitting.planning import plan_for_loss
+from rademacher_torch.fitting.search import MEMORIZED
+from rademacher_torch.functional.complexity import estimate
+from rademacher_torch.functional.curve import Curve
+from rademacher_torch.functional.ladder import Climb, Ladder
+from rademacher_torch.functional.report import Report
+from rademacher_torch.linearized import LinearizedClass, linearized_complexity
+from rademacher_torch.pooling import pooled
+from rademacher_torch.results import Bound, Estimate
+
+ClassMaker = Callable[[Any, Any], Any]  # of the model and the start
+
+_BATCH_SHARE = 0.2  # of a fitted class's work; the ladder gets the rest
+
+
+@dataclass(frozen=True)
+class Check:
+    """What the classes of one check share. ``reader`` is float32 or wider, and the examples are in random order.
+
+    Attributes:
+        start_gap: How much better the start did on the training set than on the validation set.
+        every_batch: Fit all validation batches, whatever they cost.
+    """
+
+    reader: Reader
+    task: Task
+    cost: Cost
+    train: Examples | None
+    val: Examples
+    start_gap: float
+    delta: float
+    every_batch: bool
+    team: Team
+
+    @property
+    def batches(self) -> list[Examples]:
+        """A batch larger than the training set would understate its complexity."""
+        return self.val.split(min(self.val.batch_size, len(self.train or self.val)))
+
+
+def add_class(
+    report: Report, name: str, cls: FunctionClass, check: Check, ladder: Ladder, work: float, seed: int
+) -> None:
+    if isinstance(cls, LinearizedClass):
+        complexity, flaw = _linearized(report, name, cls, check, work, seed)
+    elif isinstance(cls, ModelClass):
+        complexity, flaw = _fitted(report, name, cls, check, ladder, work, seed)
+    else:
+        complexity, flaw = _on_batches(report, name, cls, check, seed), None
+    add_bound(report, name, complexity, flaw, check)
+
+
+def unknown_complexity(size: int) -> Estimate:
+    return Estimate(LOSS_CEILING, 0.0, LOSS_CEILING, size, size, "fitted", converged=False)
+
+
+def add_bound(report: Report, name: str, complexity: Estimate, flaw: str | None, check: Check) -> None:
+    """With a ``flaw``, or where the validation set refutes the bound, the ceiling stands in for the complexity."""
+    if report.train is None or report.n is None:
+        return
+    if flaw is None:
+        bound = _bound(report.train.loss, report.train.examples, report.n, complexity, check)
+        at_least = 1 - formulas.kl_inverse(1 - report.val.loss, -math.log(check.delta) / report.val.examples)
+        if at_least > bound.value:
+            flaw = (
+                f"The validation set refutes the estimate of {bound.value:.3f}: it puts the loss above {at_least:.3f}."
+            )
+        elif complexity.method == "fitted" and complexity.value >= MEMORIZED * LOSS_CEILING:
+            reason = f"The class fits any labels on {complexity.size:,} examples, the most on which a fit converged."
+            bound = replace(bound, notes=(reason, *bound.notes))
+        elif bound.vacuous:
+            bound = replace(bound, notes=(f"The terms add up to {sum(bound.terms.values()):.3g}.", *bound.notes))
+    if flaw is not None:
+        complexity = replace(complexity, value=LOSS_CEILING, stderr=0.0, converged=False)
+        bound = replace(_bound(report.train.loss, report.train.examples, report.n, complexity, check), notes=(flaw,))
+    report.complexities[name], report.bounds[f"estimated/{name}"] = complexity, bound
+
+
+def _bound(loss: float, measured: int, n: int, complexity: Estimate, check: Check) -> Bound:
+    delta = check.delta if measured == n else check.delta / 2
+    if complexity.method == "linearized":  # it stands for the expectation on n examples
+        bound = generalization_bound(loss, complexity.value, n, delta=delta, empirical=False)
+        bound = replace(bound, notes=("The linearized class depends on the training data, so no theorem covers it.",))
+    else:
+        bound = generalization_bound(loss, replace(complexity, certifiable=False), n, delta=delta)
+    terms = dict(bound.terms)
+    if measured < n:
+        terms["confidence"] += formulas.hoeffding_term(measured, delta)
+    if check.start_gap > 0:
+        terms["gap at the start"] = check.start_gap
+    return replace(bound, terms=terms, delta=check.delta)
+
+
+def _reader_of(cls: ModelClass | LinearizedClass, check: Check) -> tuple[Reader, Cost]:
+    if cls.model is check.reader.model:
+        return check.reader, check.cost
+    reader = Reader(cls.model, check.reader.predict).widened()
+    return reader, replace(measure_cost(reader, check.val), memory=check.cost.memory)
+
+
+def _linearized(
+    report: Report, name: str, cls: LinearizedClass, check: Check, work: float, seed: int
+) -> tuple[Estimate, str | None]:
+    (reader, cost), n = _reader_of(cls, check), len(check.train or check.val)
+    start = match_start(reader.model, cls.start)
+    found = linearized_complexity(
+        reader, check.task, start, check.train, check.val, cost, n=n, work=work, seed=seed, team=check.team
+    )
+    if math.isfinite(found.batch_value):
+        report.batches[name] = [found.batch_value]
+    if found.failure is None and check.train is not None:
+        report.by_layer = report.by_layer or found.by_layer
+    flaw = found.failure and f"The linearization says nothing here: {found.failure}."
+    return Estimate(found.value, found.stderr, math.inf, n, n, "linearized"), flaw
+
+
+def _fitted(
+    report: Report, name: str, cls: ModelClass, check: Check, ladder: Ladder, work: float, seed: int
+) -> tuple[Estimate, str | None]:
+    reader, cost = _reader_of(cls, check)
+    ball = cls.ball(reader)
+    plan = plan_for_loss(reader, check.task.loss, ball.radii, check.val, cost)
+    climb = Climb(ladder, reader, plan, ball, seed, check.team)
+    ladder.savings += work
+    share = work if check.train is None else _BATCH_SHARE * work
+    on_batches = climb.fit_batches(check.batches, min(share, ladder.savings), check.every_batch)
+    report.batches[name] = [each.value for each in on_batches]
+    curve = Curve([pooled(on_batches)] if on_batches else [])
+    if check.train is not None:
+        rungs = climb.climb(check.train, len(check.batches[0]), work)
+        curve = Curve([*(each for each in curve if not rungs or each.size < rungs[0].size), *rungs])
+    ladder.savings = ladder.savings if math.isfinite(ladder.savings) else 0.0
+    report.memorized, report.curve = max(report.memorized or 0, ladder.memorized), report.curve or curve
+    converged = [each for each in curve if each.converged]
+    if not converged:
+        return unknown_complexity(len(check.batches[0])), "No fit has converged within the budget yet."
+    return converged[-1], _outside(trainable(reader.model), ball.centre, ball.radii)
+
+
+def _outside(weights: Weights, centre: Weights, radii: dict[str, float]) -> str | None:
+    for name, weight in weights.items():
+        if (distance := float(torch.dist(weight.detach().double(), centre[name].double()))) > radii[name] * (1 + 1e-6):
+            return f"The model is not in the class: {name} lies {distance:.4g} from the centre, beyond its radius."
+    return None
+
+
+def _on_batches(report: Report, name: str, cls: FunctionClass, check: Check, seed: int) -> Estimate:
+    predict = None if check.reader.predict is default_predict else check.reader.predict
+    mine = {
+        number: estimate(cls, Sample(batch, True, check.task.loss, predict, derive_seed(seed, number)))
+        for number, batch in check.team.mine(check.batches)
+    }
+    found = {number: each for part in check.team.gather(mine) for number, each in part.items()}
+    report.batches[name] = [found[number].value for number in sorted(found)]
+    return pooled(found[number] for number in sorted(found))

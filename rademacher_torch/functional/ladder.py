@@ -1,0 +1,195 @@
+"""Fits a growing class on validation batches and on the ladder of training samples, within a budget of work.
+
+A fit at the ceiling stays true while the class only grows. A fit below it stays true while the class remains inside
+the ball that was searched, so a fit too costly to repeat at every check is given a somewhat larger ball.
+"""
+
+import math
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import torch
+
+from rademacher_torch.access.examples import Examples
+from rademacher_torch.access.guard import derive_seed, seeded
+from rademacher_torch.access.reader import Reader
+from rademacher_torch.access.team import Team
+from rademacher_torch.access.weights import named_tensors
+from rademacher_torch.bounds import LOSS_CEILING
+from rademacher_torch.fitting.problem import Plan, Problem
+from rademacher_torch.fitting.search import MEMORIZED, Progress, Search, cycle_work
+from rademacher_torch.fitting.steps import Ball
+from rademacher_torch.functional.complexity import standard_error
+from rademacher_torch.functional.curve import Curve, ladder_sizes
+from rademacher_torch.results import Estimate
+from rademacher_torch.signs import draw_signs
+
+_HEADROOM = 1.4
+_RENEW = 1.1  # a larger ball is fitted anew once the class is this close to its surface
+_CHEAP_CYCLES = 5  # a batch gets at least these
+
+
+@dataclass
+class Fit:
+    """One sample's fit, as plain data.
+
+    Attributes:
+        radii: Of the ball that was searched.
+        fixed: A checksum of the frozen weights and buffers, which are part of the class too.
+        enlarged: The ball was larger than the class.
+    """
+
+    size: int
+    radii: dict[str, float]
+    fixed: float
+    enlarged: bool = False
+    value: float = 0.0
+    converged: bool = False
+    work: float = 0.0
+
+    @property
+    def at_ceiling(self) -> bool:
+        return self.value >= MEMORIZED * LOSS_CEILING
+
+    def covers(self, radii: dict[str, float], margin: float = 1.0) -> bool:
+        return radii.keys() == self.radii.keys() and all(margin * radii[n] <= self.radii[n] for n in radii)
+
+    def holds(self, radii: dict[str, float], fixed: float) -> bool:
+        if self.at_ceiling:
+            return self.enlarged or all(radii.get(name, -1) >= radius for name, radius in self.radii.items())
+        return self.fixed == fixed and self.covers(radii)
+
+    def estimate(self) -> Estimate:
+        stderr = standard_error(torch.tensor([self.value]), LOSS_CEILING, self.size)
+        return Estimate(max(self.value, 0.0), stderr, LOSS_CEILING, self.size, self.size, "fitted", self.converged)
+
+
+@dataclass
+class Ladder:
+    """What carries over from one check to the next.
+
+    Attributes:
+        batches: The latest fit of each validation batch, by its number.
+        rungs: The latest finished fit of each training sample, by its size.
+        pending: The unfinished fit, which goes on from ``progress``.
+        savings: Work that was granted and not yet spent. It is negative after an overrun.
+    """
+
+    batches: dict[int, Fit] = field(default_factory=dict)
+    rungs: dict[int, Fit] = field(default_factory=dict)
+    pending: Fit | None = None
+    progress: Progress | None = None
+    memorized: int = 0
+    savings: float = 0.0
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Ladder":
+        ladder = cls(**state)
+        ladder.batches, ladder.rungs = ({k: Fit(**v) for k, v in state[part].items()} for part in ("batches", "rungs"))
+        if state["pending"] is not None:
+            ladder.pending, ladder.progress = Fit(**state["pending"]), Progress(**state["progress"])
+        return ladder
+
+
+class Climb:
+    """One check's work on a ``Ladder``."""
+
+    def __init__(self, ladder: Ladder, reader: Reader, plan: Plan, ball: Ball, seed: int, team: Team) -> None:
+        self._ladder, self._reader, self._plan, self._ball = ladder, reader, plan, ball
+        self._seed, self._team = seed, team
+        fixed = [t for t in named_tensors(reader.model).values() if not t.requires_grad]
+        self._fixed = team.gather(sum(float(t.double().nan_to_num(0.0, 0.0, 0.0).square().sum()) for t in fixed) + 0.0)[
+            0
+        ]
+
+    def fit_batches(self, batches: list[Examples], work: float, every: bool) -> list[Estimate]:
+        """Fits the first batches until ``work`` is spent, or ``every`` one. Each rank takes its own."""
+        known, spent = self._ladder.batches, 0.0
+        stale = [n for n, batch in enumerate(batches) if not self._holds(known.get(n), len(batch))]
+        for first in range(0, len(stale), self._team.size):
+            if spent >= work and not every:
+                break
+            wave = stale[first : first + self._team.size]
+            mine = {n: self._fit_batch(n, batches[n], work / len(stale)) for _, n in self._team.mine(wave)}
+            for fits in self._team.gather(mine):
+                known.update(fits)
+                spent += sum(fit.work for fit in fits.values())
+        self._ladder.savings -= 0.0 if every else spent
+        current = [known[n] for n, batch in enumerate(batches) if self._holds(known.get(n), len(batch))]
+        self._ladder.memorized = max([self._ladder.memorized, *(fit.size for fit in current if fit.at_ceiling)])
+        return [fit.estimate() for fit in current]
+
+    def climb(self, train: Examples, batch_size: int, grant: float) -> Curve:
+        """Spends the savings on the ladder, and returns the fits that hold for the class as it is now."""
+        ladder, sizes = self._ladder, ladder_sizes(4 * batch_size, len(train))
+        ladder.rungs = {size: fit for size, fit in ladder.rungs.items() if size in sizes}
+        if (pending := ladder.pending) is not None:
+            is_outgrown = pending.enlarged and not pending.covers(self._ball.radii)
+            if is_outgrown or pending.size not in sizes or pending.radii.keys() != self._ball.radii.keys():
+                ladder.pending = ladder.progress = None
+        finished: set[int] = set()
+        while (fit := ladder.pending or self._next_fit(sizes, grant, finished)) and self._advance(fit, train):
+            ladder.rungs[fit.size] = fit
+            finished |= {fit.size} if self._holds(fit, fit.size) else set()
+            if fit.at_ceiling and not fit.enlarged:
+                ladder.memorized = max(ladder.memorized, fit.size)
+        if ladder.pending is None and fit is None:
+            ladder.savings = min(ladder.savings, 0.0 if grant == math.inf else grant)  # nothing to save up for
+        fits = {size: fit for size, fit in ladder.rungs.items() if self._holds(fit, size)}
+        if ladder.pending is not None:
+            fits.setdefault(ladder.pending.size, ladder.pending)
+        return Curve(fits[size].estimate() for size in sorted(fits))
+
+    def _holds(self, fit: Fit | None, size: int) -> bool:
+        return fit is not None and fit.size == size and fit.holds(self._ball.radii, self._fixed)
+
+    def _search(self, problem: Problem, stream: tuple[int, int], progress: Progress | None = None) -> Search:
+        signs = draw_signs(1, len(problem.examples), seeded(self._seed, *stream))
+        return Search(problem, signs, derive_seed(self._seed, *stream), MEMORIZED, progress)
+
+    def _fit_batch(self, number: int, batch: Examples, work: float) -> Fit:
+        problem = Problem(self._reader, self._plan, self._ball, batch)
+        search = self._search(problem, (0, number))
+        search.run(max(work, search.work + sum(cycle_work(problem, cycle) for cycle in range(_CHEAP_CYCLES)) + 1))
+        value = float(search.gains)
+        return Fit(len(batch), self._ball.radii, self._fixed, False, value, search.converged, search.work)
+
+    def _next_fit(self, sizes: list[int], grant: float, finished: set[int]) -> Fit | None:
+        """First the sample that carries the bound, then a larger one, then the smallest that is not yet memorized."""
+        rungs, radii = self._ladder.rungs, self._ball.radii
+        top = rungs.get(max(rungs, default=0))
+        wanted = [size for size in sizes if top is None or size > top.size][:1]
+        if top is not None and not (top.at_ceiling and wanted):
+            is_worn = top.enlarged and not top.at_ceiling and not top.covers(radii, _RENEW)
+            wanted = [top.size] * (is_worn or not self._holds(top, top.size)) + wanted
+        if wanted := [size for size in wanted if size not in finished]:
+            enlarged = top is not None and not top.at_ceiling and top.work > grant / 2
+            factor = _HEADROOM if enlarged else 1.0
+            return Fit(wanted[0], {name: factor * radius for name, radius in radii.items()}, self._fixed, enlarged)
+        size = next((size for size in sizes if size > self._ladder.memorized), None)
+        if size is None or size in finished or size not in rungs:
+            return None
+        # A fit that holds below the ceiling has settled that this sample is not memorized.
+        is_settled = self._holds(rungs[size], size) and not rungs[size].at_ceiling
+        return (
+            None if is_settled or (size == max(rungs) and not rungs[size].at_ceiling) else Fit(size, radii, self._fixed)
+        )
+
+    def _advance(self, fit: Fit, train: Examples) -> bool:
+        """Runs the cycles that the savings pay for, and says whether the fit is finished."""
+        ladder = self._ladder
+        problem = Problem(self._reader, self._plan, replace(self._ball, radii=fit.radii), train[: fit.size], self._team)
+        cycle = 0 if ladder.progress is None else ladder.progress.cycle
+        if ladder.savings < cycle_work(problem, cycle) + self._plan.cost.evaluation(fit.size):
+            return False
+        search = self._search(problem, (1, fit.size), ladder.progress)
+        search.run(ladder.savings)
+        ladder.savings -= search.work
+        fit.value, fit.converged, fit.fixed = float(search.gains), search.converged, self._fixed
+        fit.work += search.work
+        is_finished = search.converged or search.exhausted
+        ladder.pending, ladder.progress = (None, None) if is_finished else (fit, search.progress)
+        return is_finished
