@@ -1,8 +1,9 @@
 """The complexity on ``n`` examples of the loss linearized along the path from the start to the current weights.
 
 The change of an example's loss is ``<g, theta - start>``, with ``g`` its gradient averaged over that line. The class
-replaces ``theta - start`` by any ``D`` in a box: each coordinate may go as far as training moved it, either way, or
-only training's way where held-out examples confirm it. With ``r_j`` half the box's side, by the central limit theorem
+replaces ``theta - start`` by any ``D`` in a box on the axes of ``axes.py``: each coordinate may go as far as training
+moved it, either way, or only training's way where held-out examples confirm it. With ``r_j`` half the box's side, by
+the central limit theorem
 
     R_n ~ sqrt(2/pi) sum_j r_j sqrt(E g_j^2 / n).
 
@@ -196,6 +197,7 @@ def _box_sum(moved: Tensor, deviation: Tensor, pull: Tensor, examples: int) -> f
     terms = moved.mul_(deviation)
     confirmed = pull.mul_(terms.sign()).mul_(-math.sqrt(examples)) > deviation
     terms.abs_()
+    # Half the side, and no less: shrinking it to the noise's share of the pull undercuts the gap of correlated inputs.
     return float(terms.sum()) - float(terms.mul_(confirmed).sum()) / 2
 
 

@@ -17,6 +17,10 @@ def mlp(inputs, width, outputs):
     return nn.Sequential(nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, outputs))
 
 
+def token_model(tokens):
+    return nn.EmbeddingBag.from_pretrained(torch.zeros(tokens, 1), freeze=False, mode="sum")
+
+
 def noisy_clusters(count, dimensions=20, classes=3, noise=0.3, seed=0):
     generator = torch.Generator().manual_seed(seed)
     y = torch.randint(classes, (count,), generator=generator)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from rademacher_torch.functional.complexity import rademacher_complexity
+from rademacher_torch.functional import rademacher_complexity
 from rademacher_torch.linearized import LinearizedClass
 from rademacher_torch.losses import ZeroOne
 from tests.linearized.cases import MODELS, estimate, per_example_gradients, trained

@@ -20,6 +20,7 @@ from tests.linearized.cases import (
     logistic,
     mlp,
     noisy_clusters,
+    token_model,
     train,
     trained,
     true_loss,
@@ -143,10 +144,6 @@ def test_work_is_respected_and_counts_every_example_run(passes):
     result = linearized_complexity(reader, task, *rest, cost, n=20_000, work=work)
     assert sum(map(cost.gradient, sizes)) <= result.work <= work
     assert result.work > 0.9 * work
-
-
-def token_model(tokens):
-    return nn.EmbeddingBag.from_pretrained(torch.zeros(tokens, 1), freeze=False, mode="sum")
 
 
 def tokens(count, vocabulary, seed):
