@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.study import tables
-from benchmarks.study.forecast import check_forecast
-from benchmarks.study.measuring import measure
+from benchmarks.study.forecast import Outcome, check_forecast
+from benchmarks.study.measuring import Row, measure
 from benchmarks.study.plan import FAMILIES, RECIPES
 from benchmarks.study.stress import STRESS
 from benchmarks.study.training import checkpoints
@@ -25,7 +25,8 @@ def main() -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # long memorisation runs would crawl
 
-    rows, outcomes = [], []
+    rows: list[Row] = []
+    outcomes: list[Outcome] = []
     for family in FAMILIES:
         print(family.name, file=sys.stderr)
         rows += [measure(point) for recipe in RECIPES for point in checkpoints(family, recipe, options.cache)]
