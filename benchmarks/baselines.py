@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from rademacher_torch.losses import MarginLoss, ZeroOne
 
 CEILING = 0.9995
-RATES, BATCHES, SURROGATES = (1e-3, 3e-3, 1e-2, 3e-2), (256, 2048), ("convex", "sigmoid")
+RATES, BATCHES, SURROGATES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2), (256, 2048), ("convex", "sigmoid")
 
 History = list[tuple[float, float]]  # seconds, and the value then
 
@@ -104,8 +104,10 @@ def tuned_adam(task: Noise, seconds: float) -> tuple[tuple[float, int, str], His
     """The best setting by successive halving, and every point of every run. The search is not counted."""
     settings = list(itertools.product(RATES, {min(batch, len(task.x)) for batch in BATCHES}, SURROGATES))
     points: History = []
-    for horizon, kept in ((seconds / 60, 4), (seconds / 10, 1), (seconds, 1)):
+    for horizon, kept in ((seconds / 60, 2), (seconds / 15, 0), (seconds, 0)):
         runs = {setting: minibatch_adam(task, setting, horizon) for setting in settings}
         points += [point for history in runs.values() for point in history]
-        settings = sorted(runs, key=lambda s: (-min(best_value(runs[s]), CEILING), runs[s][-1][0]))[:kept]
+        ranked = sorted(runs, key=lambda s: (-min(best_value(runs[s]), CEILING), runs[s][-1][0]))
+        # Short runs favour small batches, so each batch size and surrogate first keeps its own best rates.
+        settings = [s for s in ranked if [t for t in ranked if t[1:] == s[1:]].index(s) < kept] or ranked[:1]
     return settings[0], points

@@ -1,5 +1,7 @@
 """The fitter against tuned Adam, and its verdict of convergence against twenty times more work."""
 
+import copy
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -7,16 +9,19 @@ from dataclasses import replace
 from typing import TypeVar
 
 import torch
+from torch import nn
 
 from benchmarks.baselines import CEILING, Noise, best_value, minibatch_adam, tuned_adam
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import WORKLOADS, Workload, mlp, signals
 from rademacher_torch import Estimate, ModelClass, Sample
 from rademacher_torch.access.data import from_batch
 from rademacher_torch.access.guard import isolated, seeded
 from rademacher_torch.access.reader import Reader
+from rademacher_torch.fitting.ground import Ground
 from rademacher_torch.fitting.problem import Problem
 from rademacher_torch.fitting.search import Search
 from rademacher_torch.functional import rademacher_complexity
+from rademacher_torch.losses import Ramp, SoftError, ZeroOne
 from rademacher_torch.signs import draw_signs
 
 T = TypeVar("T")
@@ -54,7 +59,7 @@ def call(task: Noise, effort: float = 1.0) -> Estimate:
 def time_to_reach(task: Noise, target: float) -> float | None:
     """The time of one whole call, at the lowest effort that reaches ``target``."""
     for power in range(-8, 4):
-        estimate, seconds = timed(lambda: call(task, 2.0**power))  # noqa: B023
+        estimate, seconds = timed(lambda: call(task, 2.0**power))
         if estimate.value >= target:
             return seconds
         if estimate.converged:
@@ -72,7 +77,7 @@ def against_adam(only: str = "", seconds: float = 60.0) -> None:
         value = best_value(points)
         theirs = min(spent for spent, reached in points if reached >= value - TOLERANCE)
         ours = time_to_reach(task, value - TOLERANCE)
-        default, spent = timed(lambda: call(task))  # noqa: B023
+        default, spent = timed(lambda: call(task))
         within = [point for point in points if point[0] <= 20 * spent] or points[:1]
         if default.value < CEILING:
             within += minibatch_adam(task, setting, 20 * spent)
@@ -89,28 +94,27 @@ def against_adam(only: str = "", seconds: float = 60.0) -> None:
 
 
 def convergence() -> None:
-    """Every workload on samples of three sizes. A fit that converged below the ceiling goes on for 20 times its work."""
-    gains, at_ceiling, unconverged = [], 0, 0
-    for workload in WORKLOADS:
-        whole = noise_of(workload)
-        for size in sorted({min(size, len(whole.x)) for size in (64, 256, 1024)}):
-            cls, supervised = class_of(whole), whole.loss is not None
-            with isolated():
-                examples = from_batch((whole.x[:size], whole.y[:size]))
-                reader = Reader(whole.model)
-                ball = cls.ball(reader)
-                plan = cls.plan(reader, ball, Sample(examples, supervised, whole.loss))
-                search = Search(Problem(reader, plan, ball, examples), whole.noise[None, :size], seed=0)
-                search.run(2e11)
-                value, work = float(search.gains) / plan.objective.ceiling, search.work
-                unconverged += not search.converged
-                at_ceiling += search.converged and value >= 0.98
-                while search.converged and value < 0.98 and search.work < 20 * work and not search.exhausted:
+    """Classes too small to reach the ceiling. Each fit that converged goes on until it has had 20 times its work."""
+    x, y = signals()
+    models = [lambda: mlp(40, 2), lambda: mlp(40, 3, 2), lambda: mlp(40, 8, 8, 10, activation=nn.Tanh)]
+    losses = itertools.cycle([SoftError(), ZeroOne(), Ramp(1.0), SoftError()])
+    gains, unconverged = [], 0
+    for seed, (build, radius, size) in enumerate(itertools.product(models, (0.3, 1, 5, None), (64, 256, 1024, 4096))):
+        with isolated(seed):
+            reader, loss = Reader(model := build()), next(losses) if seed % 5 else Ramp(0.2)
+            cls = ModelClass(model, radius, radius and copy.deepcopy(model.state_dict()))
+            examples, ball = from_batch((x[:size], y[:size] % model[-1].out_features)), cls.ball(reader)
+            problem = Problem(reader, cls.plan(reader, ball, Sample(examples, True, loss)), ball, examples)
+            search = Search(Ground(problem), draw_signs(1, size, seeded(seed)), seed)
+            search.run(4e11)
+            value, work = 2 * float(search.gains), search.work
+            unconverged += not search.converged
+            if search.converged and value < 0.98:
+                while search.work < 20 * work and not search.exhausted:
+                    search.progress.level += 0.25  # so that both more and longer cycles are tried
                     search.run_cycle(torch.tensor([0]))
-                if search.work > work:
-                    gains.append(float(search.gains) / plan.objective.ceiling - value)
+                gains.append(2 * float(search.gains) - value)
     print(
-        f"{at_ceiling} fits converged within 0.02 of the ceiling, {len(gains)} lower, and {unconverged} not at all. "
-        f"With 20 times the work, {sum(gain <= 0.02 for gain in gains)} of the {len(gains)} gained at most 0.02; "
-        f"the largest gain was {max(gains):.3f}."
+        f"Of {seed + 1} fits, {unconverged} did not converge and {len(gains)} converged below 0.98. With 20 times the "
+        f"work, {sum(gain <= 0.02 for gain in gains)} of those gained at most 0.02, and the most was {max(gains):.3f}."
     )

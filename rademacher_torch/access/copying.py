@@ -64,6 +64,9 @@ def private_copy(model: nn.Module) -> nn.Module:
         raise TypeError(
             f"The model cannot be copied: {error}. Leave that attribute out of the module's __getstate__."
         ) from error
+    for weight in private.parameters():
+        if not weight.is_leaf:  # TorchScript copies by a differentiable clone
+            weight.detach_().requires_grad_()
     private.eval()
     for module in private.modules():
         _detach_from_original(module)

@@ -24,6 +24,7 @@ class Examples:
         batch_size: The size of the user's own batches.
         flaws: Reasons why the rows are no plain sample of the distribution. Any of them voids a certificate.
         identities: For each row, which row of which dataset object it is, where that is known.
+        is_partial: They were taken from an iterable as it passed, and more may follow.
     """
 
     source: Source
@@ -32,6 +33,7 @@ class Examples:
     batch_size: int
     flaws: tuple[str, ...] = ()
     identities: Tensor | None = None
+    is_partial: bool = False
 
     def __len__(self) -> int:
         return self.stop - self.start

@@ -23,10 +23,20 @@ def default_predict(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | No
         inputs, targets = batch[0], batch[1] if len(batch) == 2 else None
     else:
         raise TypeError(f"the batch has {len(batch)} parts, and it is not clear which are inputs and targets")
-    outputs = model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+    outputs = model(**inputs) if isinstance(inputs, Mapping) else _call(model, inputs)
     if isinstance(outputs, Mapping):
         return outputs.get("logits", outputs), targets
     return getattr(outputs, "logits", outputs), targets
+
+
+def _call(model: nn.Module, inputs: Any) -> Any:
+    """Whole numbers are indices to one model and features to another, and only the model can tell."""
+    try:
+        return model(inputs)
+    except RuntimeError as error:
+        if not isinstance(inputs, Tensor) or inputs.is_floating_point() or "type" not in str(error):
+            raise
+        return model(inputs.to(next(model.parameters()).dtype))
 
 
 def _takes_labels(model: nn.Module) -> bool:

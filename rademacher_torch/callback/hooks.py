@@ -1,8 +1,9 @@
-"""The callback's hooks: when each thing happens."""
+"""The callback's hooks: when each thing happens, and what a checkpoint stores."""
 
+import copy
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -12,24 +13,17 @@ from lightning import pytorch as lightning_pytorch
 from torch import Tensor
 
 from rademacher_torch.access.copying import check_not_sharded, is_lazy
-from rademacher_torch.access.cost import measure_cost
-from rademacher_torch.access.examples import Examples
-from rademacher_torch.access.guard import derive_seed, isolated
 from rademacher_torch.access.reader import Reader
-from rademacher_torch.access.team import SOLO, Team
-from rademacher_torch.access.weights import copy_start, match_start, snapshot
+from rademacher_torch.access.weights import copy_start, snapshot
 from rademacher_torch.arguments import check_count, check_positive
-from rademacher_torch.callback import dashboard as tensorboard_page
+from rademacher_torch.callback.checker import Checker, team_of
 from rademacher_torch.callback.observation import Observation
 from rademacher_torch.callback.publishing import Publisher
 from rademacher_torch.callback.selection import Selection
-from rademacher_torch.callback.sources import Sources, flatten
-from rademacher_torch.certificates import certify as certify_by_norms
-from rademacher_torch.functional.assessment import DEFAULT_CLASSES, Assessor, Work
+from rademacher_torch.callback.sources import Sources
+from rademacher_torch.functional.assessment import DEFAULT_CLASSES, Assessor
 from rademacher_torch.functional.ladder import Ladder
 from rademacher_torch.functional.report import Report
-from rademacher_torch.results import Bound
-from rademacher_torch.risk import measure_risk
 
 STATE_VERSION = 1
 
@@ -58,14 +52,14 @@ class RademacherCallback(lightning_pytorch.Callback, pytorch_lightning.Callback)
 
     def __init__(
         self,
-        classes: dict[str, Callable[..., Any]] | None = None,
+        classes: dict[str, Callable[..., Any] | type] | None = None,
         *,
         start: Any = None,
         train_data: Any = None,
         predict: Callable[..., Any] | None = None,
         loss: Callable[..., Tensor] | None = None,
         delta: float = 0.05,
-        budget: float | None = 0.3,
+        budget: float | None = 0.35,
         seed: int = 0,
         certify: bool = False,
         start_independent: bool = False,
@@ -75,16 +69,20 @@ class RademacherCallback(lightning_pytorch.Callback, pytorch_lightning.Callback)
         verbose: bool = True,
     ) -> None:
         self.report: Report | None = None
-        self._assessor = Assessor(DEFAULT_CLASSES if classes is None else classes, loss, delta, seed)
-        self._start = None if start is None else copy_start(start)
-        self._start_was_given = start is not None
-        self._predict, self._certify, self._start_independent = predict, certify, start_independent
-        self._budget = math.inf if budget is None else check_positive("budget", budget, or_zero=True)
-        self._candidates = check_count("candidates", candidates)
-        self._sources, self._selection = Sources(train_data, seed), Selection()
+        self._checker = Checker(
+            Assessor(DEFAULT_CLASSES if classes is None else classes, loss, delta, seed),
+            Sources(train_data, seed),
+            predict,
+            math.inf if budget is None else check_positive("budget", budget, or_zero=True),
+            certify,
+            None if start is None else copy_start(start),
+            start_independent,
+        )
         self._publisher = Publisher(prefix and f"{prefix.rstrip('/')}/", dashboard, verbose)
+        self._start_was_given, self._candidates = start is not None, check_count("candidates", candidates)
+        self._selection = Selection()
         self._steps = 0  # of training, since the last check
-        self._train_is_checked = self._val_is_checked = self._resumed = False
+        self._train_is_checked = self._val_is_checked = self._has_just_resumed = False
         self._reader: Reader | None = None
         self._observation: Observation | None = None
 
@@ -93,12 +91,13 @@ class RademacherCallback(lightning_pytorch.Callback, pytorch_lightning.Callback)
         return f"RademacherCallback({self._publisher.prefix})"
 
     def state_dict(self) -> dict[str, Any]:
+        checker = self._checker
         return {
             "version": STATE_VERSION,
-            "start": self._start,
-            "start_independent": self._start_independent,
-            "start_gap": self._assessor.start_gap,
-            "ladders": {name: ladder.state_dict() for name, ladder in self._assessor.ladders.items()},
+            "start": checker.start,
+            "start_independent": checker.start_independent,
+            "start_gap": checker.assessor.start_gap,
+            "ladders": {name: ladder.state_dict() for name, ladder in checker.assessor.ladders.items()},
             "selection": asdict(self._selection),
             "steps": self._steps,
             "scalars": dict(self._publisher.scalars),
@@ -111,16 +110,15 @@ class RademacherCallback(lightning_pytorch.Callback, pytorch_lightning.Callback)
                 f"The checkpoint holds RademacherCallback state of version {state_dict.get('version')}, and this "
                 f"release reads version {STATE_VERSION}. Upgrade rademacher-torch, or load it without the callback."
             )
-        if not self._start_was_given or _equal(self._start, state_dict["start"]):
-            self._start, self._assessor.start_gap = state_dict["start"], state_dict["start_gap"]
-            self._assessor.ladders = {name: Ladder.from_state(part) for name, part in state_dict["ladders"].items()}
-            self._start_independent &= self._start_was_given or state_dict["start_independent"]
-        self._selection, self._steps = Selection(**state_dict["selection"]), state_dict["steps"]
-        self._publisher.scalars, self._publisher.batch_steps = (
-            dict(state_dict["scalars"]),
-            dict(state_dict["batch_steps"]),
-        )
-        self._resumed = True
+        checker = self._checker
+        if not self._start_was_given or _equal(checker.start, state_dict["start"]):
+            checker.start, checker.assessor.start_gap = state_dict["start"], state_dict["start_gap"]
+            checker.assessor.ladders = {name: Ladder.from_state(part) for name, part in state_dict["ladders"].items()}
+            checker.start_independent &= self._start_was_given or state_dict["start_independent"]
+        self._selection, self._steps = Selection(**copy.deepcopy(state_dict["selection"])), state_dict["steps"]
+        self._publisher.scalars = dict(state_dict["scalars"])
+        self._publisher.batch_steps = dict(state_dict["batch_steps"])
+        self._has_just_resumed = True
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self.state_key not in checkpoint.get("callbacks", {}):  # any earlier step may have been a candidate
@@ -139,67 +137,65 @@ class RademacherCallback(lightning_pytorch.Callback, pytorch_lightning.Callback)
         if not trainer.enable_validation:
             text = "there is no validation, so nothing will be logged. Define validation_step and pass a loader."
             self._publisher.warn_once(trainer, "no validation", text)
-        if self._start is None and trainer.global_step > 0:  # resumed from a run without this callback
-            self._start_independent = False
+        if self._checker.start is None and trainer.global_step > 0:  # resumed from a run without this callback
+            self._checker.start_independent = False
             self._selection.checks = max(self._selection.checks, trainer.global_step)
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if not trainer.enable_validation:
             return
-        self._steps, self._resumed = self._steps + 1, False
+        self._steps, self._has_just_resumed = self._steps + 1, False
         self._selection.watch([config.scheduler for config in trainer.lr_scheduler_configs])
-        self._sources.note_train_batch(trainer, batch)
+        self._checker.sources.note_train_batch(trainer, batch)
         if not self._train_is_checked and not is_lazy(pl_module):
-            self._start = self._start or snapshot(pl_module)
-            with self._isolated(trainer):
-                self._check_training_data(trainer, pl_module)
+            with self._checker.isolated(trainer):
+                self._publisher.say(trainer, f"RademacherCallback: {self._checker.check_training_data(trainer)}")
+            self._train_is_checked = True
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
-        if self._start is None and trainer.enable_validation:  # lazy layers have weights by now
-            self._start = snapshot(pl_module)
+        if self._checker.start is None and trainer.enable_validation:  # lazy layers have weights by now
+            self._checker.start = snapshot(pl_module)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._sources.end_train_epoch()
+        self._checker.sources.end_train_epoch()
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._sources.begin_validation()
+        self._checker.sources.begin_validation()
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._sources.note_val_batch(trainer, batch, dataloader_idx)
-        if not self._val_is_checked and self._observation is None and self._predict is None:
+        self._checker.sources.note_val_batch(trainer, batch, dataloader_idx)
+        if not self._val_is_checked and self._observation is None and self._checker.predict is None:
             self._observation = Observation(pl_module, batch)
 
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if batch_idx == dataloader_idx == 0:  # averaged weights may be swapped out before the epoch's end
-            with self._isolated(trainer), suppress(Exception):  # if it fails, it fails again there and is reported
-                self._reader = self._copy(trainer, pl_module)
+            with self._checker.isolated(trainer), suppress(Exception):  # it would fail again there, and be reported
+                self._reader = self._checker.copy(trainer)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        reader, observation, self._reader, self._observation = self._reader, self._observation, None, None
-        team = _team(trainer)
         is_fitting = trainer.state.fn == "fit" and not trainer.sanity_checking
-        if is_fitting and self._resumed and self._steps == 0 and self._publisher.scalars:
+        if is_fitting and self._has_just_resumed and self._steps == 0 and self._publisher.scalars:
             self._publisher.log(pl_module, self._publisher.scalars)  # Lightning repeats the round that it saved after
+            self._reader = self._observation = None
             return
         try:
-            with self._isolated(trainer):
-                with team.together():
-                    reader = reader or self._copy(trainer, pl_module)
-                    if not self._val_is_checked:
-                        self._check_validation_data(trainer, pl_module, reader, observation)
+            with self._checker.isolated(trainer):
+                reader = self._checked_copy(trainer)
                 if trainer.sanity_checking:
                     return
                 self._selection.checks += 1
-                self.report, scalars = self._check(trainer, reader, team, is_fitting)
+                log_candidates = self._selection.log_candidates() + math.log(self._candidates)
+                steps = self._steps if is_fitting else None
+                self.report, scalars = self._checker.assess(trainer, reader, steps, log_candidates)
         except Exception as error:
-            if not (is_fitting and self._train_is_checked):  # no training is lost by stopping here
+            if not is_fitting:  # no training is lost by stopping here
                 raise
             self.report = None
-            self._publisher.log_failure(trainer, pl_module, self._expected_tags(), error)
+            self._publisher.log_failure(trainer, pl_module, self._checker.expected_tags(), error)
         else:
             self._publisher.log(pl_module, scalars)
             self._publisher.publish(trainer, self.report)
@@ -207,8 +203,7 @@ class RademacherCallback(lightning_pytorch.Callback, pytorch_lightning.Callback)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self.report is not None:
-            with isolated():
-                self._publisher.draw(trainer, self.report)
+            self._publisher.draw(trainer, self.report)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         if self.report is not None:
@@ -217,131 +212,18 @@ class RademacherCallback(lightning_pytorch.Callback, pytorch_lightning.Callback)
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._reader = self._observation = None
 
-    @contextmanager
-    def _isolated(self, trainer: Any) -> Iterator[None]:
-        is_double = trainer.precision == "64-true"
-        try:
-            with (
-                isolated(derive_seed(self._assessor.seed)),
-                trainer.precision_plugin.forward_context() if is_double else nullcontext(),
-            ):
-                yield
-        except StopIteration as error:  # Lightning would take it for the end of the data
-            raise RuntimeError("A dataset or adapter raised StopIteration.") from error
-
-    def _copy(self, trainer: Any, module: Any) -> Reader:
-        is_full = trainer.precision in ("32-true", "64-true")
-        return Reader(
-            module, self._predict, Reader.FULL_PRECISION if is_full else trainer.precision_plugin.forward_context
-        )
-
-    def _check_training_data(self, trainer: Any, module: Any) -> None:
-        assert self._start is not None
-        match_start(module, self._start)
-        if (train := self._sources.peek(trainer)) is not None:
-            reader = self._copy(trainer, module)
-            try:
-                task = self._assessor.check_first_batch(reader, train, self._start, module)
-            except ValueError as error:
-                if not self._val_is_checked:
-                    raise
-                hint = "If training batches differ from validation batches, pass plain examples as train_data."
-                raise ValueError(f"In the training data: {error}\n{hint}") from error
-            if self._certify and not train.flaws:
-                self._norm_certificate(reader, train[:32])
-            sizes = (
-                f"{len(train):,} training examples"
-                if train.identities is not None
-                else "training examples to be counted"
-            )
-            sizes += "".join(
-                f", {len(val):,} validation examples"
-                for val in self._peek_validation(trainer)
-                if val.identities is not None
-            )
-            self._publisher.say(trainer, f"RademacherCallback: {task}; {sizes}.")
-        self._train_is_checked = True
-
-    def _peek_validation(self, trainer: Any) -> list[Examples]:
-        loaders = range(len(flatten(trainer.val_dataloaders)))
-        return [val for number in loaders if (val := self._sources.peek(trainer, number)) is not None]
-
-    def _check_validation_data(
-        self, trainer: Any, module: Any, reader: Reader, observation: Observation | None
-    ) -> None:
-        if observation is not None:
-            observation.check(reader)
-        for val in self._peek_validation(trainer):
-            self._assessor.check_first_batch(
-                reader, val, self._start or (snapshot(module) if trainer.sanity_checking else None), module
-            )
-        self._val_is_checked = True
-        shown = [
-            c._publisher for c in trainer.callbacks if isinstance(c, RademacherCallback) and c._publisher.with_dashboard
-        ]
-        for writer in self._publisher.writers(trainer):
-            writer.add_custom_scalars(tensorboard_page.layout(publisher.prefix for publisher in shown))
-
-    def _check(self, trainer: Any, reader: Reader, team: Team, is_fitting: bool) -> tuple[Report, dict[str, float]]:
-        assessor = self._assessor
-        with team.together():
-            train, (val, *others) = self._sources.train(trainer, team), self._sources.validation(trainer, team)
-            if val is None:
-                raise ValueError("The first validation loader gave no batch.")
-            if assessor.task is None or team.size > 1:
-                assessor.task = next(task for task in team.gather(assessor.task) if task is not None)
-            for buffer in reader.model.buffers() if team.size > 1 else ():  # each rank has its own running statistics
-                if buffer.is_floating_point():
-                    buffer.copy_(team.sum(buffer if team.rank == 0 else torch.zeros_like(buffer)))
-        batch_size = (train or val).batch_size
-        steps = max(team.gather(self._steps)) * trainer.world_size if is_fitting else len(train or val) / batch_size
-        work = Work(math.inf if self._budget == math.inf else self._budget * steps, batch_size)
-        report = assessor.assess(reader, self._start, train, val, work, team)
-        log_candidates = self._selection.log_candidates() + math.log(self._candidates)
-        with team.together():
-            assessor.add_holdout(report, self._sources.flaws(0, train, val), log_candidates)
-            if self._certify and train is not None:
-                try:
-                    report.bounds["certified/norm_error"] = self._norm_certificate(reader, train)
-                except ValueError as error:
-                    report.withheld["certified/norm_error"] = str(error)
-            scalars = report.scalars()
-            for number, other in enumerate(others, 1):
-                if other is not None:
-                    cost = measure_cost(reader, other)
-                    extra = Report(report.task, measure_risk(reader, assessor.task, other, cost, team))
-                    assessor.add_holdout(extra, self._sources.flaws(number, train, other), log_candidates)
-                    scalars |= {f"{tag}/dataloader_idx_{number}": value for tag, value in extra.scalars().items()}
-        return report, scalars
-
-    def _norm_certificate(self, reader: Reader, train: Examples) -> Bound:
-        independent = self._start_independent
-        return certify_by_norms(
-            reader.model,
-            train,
-            start=self._start if independent else None,
-            start_independent=independent,
-            delta=self._assessor.delta,
-            predict=self._predict,
-        )
-
-    def _expected_tags(self) -> list[str]:
-        """What a first check would have logged, so that monitors find their tags even if it fails."""
-        tags = ["risk/train", "risk/val", "bound/certified/holdout_loss"]
-        tags += ["bound/certified/holdout_error"] * bool(self._assessor.task and self._assessor.task.classes)
-        tags += ["bound/certified/norm_error"] * self._certify
-        return tags + [
-            f"{kind}/{name}" for name in self._assessor.classes for kind in ("bound/estimated", "rademacher")
-        ]
-
-
-def _team(trainer: Any) -> Team:
-    # With this flag a rank may skip validation altogether, and the others would wait for it.
-    owners = (trainer.lightning_module, trainer.datamodule)
-    may_skip = any(getattr(owner, "allow_zero_length_dataloader_with_multiple_devices", False) for owner in owners)
-    if trainer.world_size == 1 or may_skip:
-        return SOLO
-    return Team(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
+    def _checked_copy(self, trainer: Any) -> Reader:
+        """This round's weights. The first round also checks how they are read, and lays out the dashboard."""
+        reader, observation, self._reader, self._observation = self._reader, self._observation, None, None
+        with team_of(trainer).together():
+            reader = reader or self._checker.copy(trainer)
+            if not self._val_is_checked:
+                self._checker.check_validation_data(trainer, reader, observation)
+        if not self._val_is_checked:
+            everyone = [each._publisher for each in trainer.callbacks if isinstance(each, RademacherCallback)]
+            self._publisher.lay_out(trainer, everyone)
+            self._val_is_checked = True
+        return reader
 
 
 def _equal(first: dict[str, Tensor] | None, second: dict[str, Tensor] | None) -> bool:

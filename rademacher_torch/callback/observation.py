@@ -31,7 +31,8 @@ class _Recorder(TorchFunctionMode):
         given = [item for value in given for item in (value if isinstance(value, (list, tuple)) else [value])]
         self.used_targets |= any(item is self._targets for item in given)
         first = result[0] if isinstance(result, tuple) and result else result
-        if isinstance(first, Tensor) and first.is_floating_point() and first.layout == torch.strided:
+        is_ready = isinstance(first, Tensor) and not nn.parameter.is_lazy(first)
+        if is_ready and first.is_floating_point() and first.layout == torch.strided:
             self.made_scalar |= first.dim() == 0
             if first.dim() and not first.is_nested and any(id(item) in self._weights for item in given):
                 self.results.append(first.detach().flatten()[:_KEPT_VALUES].to("cpu", torch.float64, copy=True))

@@ -4,6 +4,7 @@ import time
 import warnings
 from typing import Any
 
+from rademacher_torch.access.guard import isolated
 from rademacher_torch.bounds import LOSS_CEILING
 from rademacher_torch.callback import dashboard
 from rademacher_torch.functional.report import Report
@@ -15,7 +16,7 @@ class Publisher:
     """``scalars`` are the latest values by tag, and ``batch_steps`` the x-axis of each class's per-batch tag."""
 
     def __init__(self, prefix: str, with_dashboard: bool, verbose: bool) -> None:
-        self.prefix, self.with_dashboard, self._verbose = prefix, with_dashboard, verbose
+        self.prefix, self._with_dashboard, self._verbose = prefix, with_dashboard, verbose
         self.scalars: dict[str, float] = {}
         self.batch_steps: dict[str, int] = {}
         self._said: set[str] = set()
@@ -33,17 +34,11 @@ class Publisher:
     def log(self, module: Any, scalars: dict[str, float]) -> None:
         """A monitor raises on a missing tag and trusts a stale one, so a bound that was lost is logged as vacuous."""
         self.scalars = {tag: 1.0 for tag in self.scalars if tag.startswith("bound/")} | scalars
+        # The ranks hold the same value, and the maximum leaves it exactly as it is.
+        options = {"batch_size": 1, "sync_dist": True, "reduce_fx": "max", "add_dataloader_idx": False}
         for tag, value in self.scalars.items():
-            # The ranks hold the same value, and the maximum leaves it exactly as it is.
-            in_logger = not tag.startswith("rademacher/batch/")
-            module.log(
-                self.prefix + tag,
-                value,
-                batch_size=1,
-                sync_dist=True,
-                reduce_fx="max",
-                logger=in_logger and bool(module.loggers),
-            )
+            has_own_axis = tag.startswith("rademacher/batch/")
+            module.log(self.prefix + tag, value, logger=False if has_own_axis else None, **options)
 
     def log_failure(self, trainer: Any, module: Any, expected: list[str], error: Exception) -> None:
         text = f"this check failed, so its bounds are vacuous. Training goes on. {type(error).__name__}: {error}"
@@ -52,7 +47,7 @@ class Publisher:
         scalars = {tag: worst[tag.partition("/")[0]] for tag in (*self.scalars, *expected)}
         scalars |= {tag: value for tag, value in self.scalars.items() if tag.endswith(("/size", "/memorized"))}
         self.log(module, scalars | {tag: 0.0 for tag in scalars if tag.endswith(("/stderr", "/converged"))})
-        self._write_text(trainer, dashboard.as_text(text.capitalize()[0] + text[1:]))
+        self._write_text(trainer, dashboard.as_text(f"RademacherCallback: {text}"))
 
     def publish(self, trainer: Any, report: Report) -> None:
         for name, values in report.batches.items():
@@ -68,15 +63,20 @@ class Publisher:
             self.draw(trainer, report)
 
     def draw(self, trainer: Any, report: Report) -> None:
-        for writer in self.writers(trainer):
-            dashboard.add_figures(writer, report, self.prefix, _step(trainer))
+        for writer in self._writers(trainer):
+            with isolated():  # importing Matplotlib may draw random numbers
+                dashboard.add_figures(writer, report, self.prefix, _step(trainer))
         self._last_figures = time.monotonic()
 
-    def writers(self, trainer: Any) -> list[Any]:
-        return dashboard.writers(trainer) if self.with_dashboard else []
+    def lay_out(self, trainer: Any, everyone: list["Publisher"]) -> None:
+        for writer in self._writers(trainer):
+            writer.add_custom_scalars(dashboard.layout(each.prefix for each in everyone if each._with_dashboard))
+
+    def _writers(self, trainer: Any) -> list[Any]:
+        return dashboard.writers(trainer) if self._with_dashboard else []
 
     def _write_text(self, trainer: Any, markdown: str) -> None:
-        for writer in self.writers(trainer):
+        for writer in self._writers(trainer):
             writer.add_text(f"{self.prefix}generalization/explanation", markdown, _step(trainer))
 
 

@@ -72,9 +72,15 @@ class Sources:
     def begin_validation(self) -> None:
         self._passing = {number: kept for number, kept in self._passing.items() if number == _TRAIN}
 
-    def peek(self, trainer: Any, number: int = _TRAIN) -> Examples | None:
-        """This rank's examples, for the first-batch check. Nothing is remembered."""
-        return self._local(trainer, number)
+    def peek_train(self, trainer: Any) -> Examples:
+        """This rank's examples, once a training batch has passed. Nothing is remembered."""
+        train = self._local(trainer, _TRAIN)
+        assert train is not None
+        return train
+
+    def peek_validation(self, trainer: Any) -> list[Examples]:
+        found = (self._local(trainer, number) for number in range(len(flatten(trainer.val_dataloaders))))
+        return [val for val in found if val is not None]
 
     def train(self, trainer: Any, team: Team) -> Examples | None:
         if self._train_data is None and trainer.train_dataloader is None:  # under validate
@@ -133,6 +139,7 @@ class Sources:
             if (kept := self._passing.get(number)) is None:
                 return None
             examples = from_batches(as_tensors(kept.batches), seeded(self._seed, 2, number + 1))
+            examples = replace(examples, is_partial=True)
             is_cut = number != _TRAIN and (
                 kept.room < 0 or len(kept.batches) >= _batch_limit(trainer, number) != _length(loader)
             )

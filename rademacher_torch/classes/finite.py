@@ -51,7 +51,7 @@ class FiniteClass:
     def restrict(self, sample: Sample) -> Restriction:
         m = len(sample)
         outputs, targets = self._evaluate(sample)
-        if not outputs.isfinite().all():
+        if not (outputs.sum().isfinite() or outputs.isfinite().all()):
             raise ValueError("A function of the class gave NaN or infinity. Remove it, or the inputs that cause it.")
         subject: Subject = "loss"
         if sample.supervised:
@@ -67,7 +67,9 @@ class FiniteClass:
         values = values.to(working_dtype(values))
         # A shift changes nothing, so the limits may be taken around any centre.
         low, high = values.amin(0), values.amax(0)
-        largest = min(float(torch.linalg.vector_norm(v, dim=1).max()) for v in (values, values - (low + high) / 2))
+        blocks, middle = values.split(max(1, 2**17 // m)), (low + high) / 2
+        norms = [[torch.linalg.vector_norm(v, dim=1).max() for v in (block, block - middle)] for block in blocks]
+        largest = float(torch.tensor(norms).amax(0).min())
         return Restriction(
             lambda signs: reduce_products(signs, values.T, lambda products: products.amax(1)) / m,
             subject=subject,

@@ -1,6 +1,7 @@
 """A free last layer: scaled up it turns any classification loss into the error rate, and it can be solved for."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -35,29 +36,42 @@ def find_head(reader: Reader, radii: dict[str, float], batch: Batch, class_dim: 
     return head if excess.norm() <= 1e-4 * once.norm() else ()
 
 
-def solve_head(problem: Problem, shifts: Stack, noise: Tensor) -> Stack | None:
-    """Interpolates the noise with the last layer alone, if it has about as many inputs as there are examples."""
+@dataclass(frozen=True)
+class HeadSolver:
+    """Interpolates noise with the last layer alone. ``inverse`` maps wanted scores to its weights and bias."""
+
+    problem: Problem
+    outputs: Tensor
+    inverse: Tensor
+
+    def solve(self, shifts: Stack, noise: Tensor) -> Stack:
+        problem, one = self.problem, self.outputs.new_ones(1, 1)
+        # At zero scores, the surrogate's slope says which way each score should go.
+        zeros = self.outputs.new_zeros(len(noise), *self.outputs.shape).requires_grad_()
+        surrogate = problem.plan.objective.surrogate(zeros, problem.targets(problem.first), noise, Phase(0.0, one, one))
+        wanted = -torch.autograd.grad(surrogate.sum(), zeros)[0].double().reshape(*noise.shape, -1)
+        solution = (wanted / wanted.abs().amax((1, 2), keepdim=True)).mT @ self.inverse
+        solution = solution.nan_to_num(0.0, 0.0, 0.0).to(self.outputs.dtype)
+        parts = (solution[..., : shifts[problem.plan.head[0]].shape[-1]], solution[..., -1])
+        stacked = {name: shift.expand(len(noise), *shift.shape[1:]) for name, shift in shifts.items()}
+        return stacked | dict(zip(problem.plan.head, parts, strict=False))
+
+
+def head_solver(problem: Problem, shifts: Stack) -> HeadSolver | None:
+    """None unless the head is a linear layer with about as many inputs as there are examples."""
     head, piece, m = problem.plan.head, problem.first, len(problem.examples)
-    layers = [layer for layer in find_layers(problem.reader.model) if layer.weight in head]
-    if not layers or not isinstance(layers[0].module, nn.Linear) or piece.rows.stop < m or problem.team.size > 1:
+    layer = next((layer for layer in find_layers(problem.reader.model) if layer.weight in head), None)
+    if layer is None or not isinstance(layer.module, nn.Linear) or problem.team.size > 1:
         return None
-    if m > 1.5 * (layers[0].module.in_features + 1):
+    if piece.rows.stop < m or m > 1.5 * (layer.module.in_features + 1):
         return None
-    weights = problem.ball.weights({name: shift[0] for name, shift in shifts.items()})
-    results = []
+    weights, results = problem.ball.weights({name: shift[0] for name, shift in shifts.items()}), []
     with torch.no_grad():
-        inputs = record_inputs(layers, lambda: results.append(problem.model.one(weights, piece.batch, problem.exact)))
-    features, outputs = inputs[layers[0]].double(), results[0][0]
-    if features.dim() != 2 or outputs.numel() != m * layers[0].module.out_features:
+        inputs = record_inputs([layer], lambda: results.append(problem.model.one(weights, piece.batch, problem.exact)))
+    features, outputs = inputs[layer].double(), results[0][0]
+    if features.dim() != 2 or outputs.numel() != m * layer.module.out_features:
         return None
-    # At zero scores, the surrogate's slope says which way each score should go.
-    zeros = outputs.new_zeros(len(noise), *outputs.shape).requires_grad_()
-    surrogate = problem.plan.objective.surrogate(zeros, problem.targets(piece), noise, Phase(0.0, 0.0))
-    wanted = -torch.autograd.grad(surrogate.sum(), zeros)[0].double().reshape(len(noise), m, -1)
-    wanted = wanted / wanted.abs().amax((1, 2), keepdim=True)
     features = nn.functional.pad(features, (0, len(head) - 1), value=1.0)
     gram = features @ features.T
     gram.diagonal().add_(_RIDGE * gram.diagonal().mean() + 1e-300)
-    solution = (wanted.mT @ torch.linalg.solve_ex(gram, features).result).nan_to_num(0.0, 0.0, 0.0).to(outputs.dtype)
-    parts = (solution[..., : layers[0].module.in_features], solution[..., -1])
-    return shifts | {name: part - problem.ball.centre[name] for name, part in zip(head, parts, strict=False)}
+    return HeadSolver(problem, outputs, torch.linalg.solve_ex(gram, features).result)

@@ -14,10 +14,17 @@ from rademacher_torch.targets import IGNORED, as_scores, mean_over_positions
 
 @dataclass(frozen=True)
 class Phase:
-    """``progress`` through a cycle runs from 0 to 1. ``pull`` (draws, 1) weighs the examples that are far off."""
+    """Where a cycle stands. The tensors have shape (draws, 1).
+
+    Attributes:
+        progress: From 0 to 1.
+        pull: The weight of the examples that are far off.
+        sharpness: The typical margin as the surrogate sees it. It grows, so that the surrogate tightens.
+    """
 
     progress: float
-    pull: Tensor | float
+    pull: Tensor
+    sharpness: Tensor
 
 
 class Objective(ABC):
@@ -47,17 +54,16 @@ def _flat_scores(outputs: Tensor, class_dim: int | None) -> Tensor:
 
 
 def _unit_scores(scores: Tensor, phase: Phase) -> Tensor:
-    """Where only the order of scores counts, their size is set here, and grows so that the surrogate tightens."""
+    """Where only the order of scores counts, their size is set here."""
     if scores.shape[-1] > 1:
         scores = scores - scores.mean(-1, keepdim=True)
     size = (scores.square().mean((1, 2, 3), keepdim=True) + 1e-20).sqrt()
-    return scores * ((1 + 5 * phase.progress) / size)
+    return scores * (phase.sharpness[..., None, None] / size)
 
 
 def _smooth_step(wrongness: Tensor, phase: Phase) -> Tensor:
     """The sigmoid gives up on hopeless examples. The convex part keeps pulling at them while most can be fitted."""
-    pull = phase.pull[..., None] if isinstance(phase.pull, Tensor) else phase.pull
-    return torch.sigmoid(wrongness) + pull * F.softplus(wrongness)
+    return torch.sigmoid(wrongness) + phase.pull[..., None] * F.softplus(wrongness)
 
 
 class Scores(Objective):
@@ -121,6 +127,9 @@ class MarginObjective(Objective):
         else:
             margins = loss.margins(scores, targets, loss.soft_rival)
             wrongness = signs * (margins - loss.halfway) * (4 * loss.lipschitz)
+            # A large ball saturates the loss at once, and leaves no gradient.
+            size = wrongness.detach().square().mean((1, 2), keepdim=True).sqrt()
+            wrongness = wrongness * (3 * phase.sharpness[..., None] / size).clamp_max(1)
             terms = _smooth_step(wrongness, phase)
             if loss.lipschitz != 0.25 or loss.halfway:  # the soft error is the sigmoid already
                 terms = terms - phase.progress**2 * (signs * loss.of_margins(margins) + torch.sigmoid(wrongness))
@@ -151,8 +160,8 @@ class GuidedLoss(AnyLoss):
         labels = self._guide.prepare(outputs[0].detach(), targets)
         if not self._differentiable:
             return self._guide.surrogate(outputs, labels, noise, phase)
-        guidance = self._guide.surrogate(outputs, labels, noise, replace(phase, pull=1.0))
-        return super().surrogate(outputs, targets, noise, phase) + phase.pull * guidance
+        guidance = self._guide.surrogate(outputs, labels, noise, replace(phase, pull=torch.ones_like(phase.pull)))
+        return super().surrogate(outputs, targets, noise, phase) + (phase.pull + 0.1 * (1 - phase.progress)) * guidance
 
 
 class SquaredErrorObjective(AnyLoss):

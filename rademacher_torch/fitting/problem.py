@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from rademacher_torch.access.batches import Batch, size_in_bytes, tensors
-from rademacher_torch.access.checks import graph_nodes
+from rademacher_torch.access.checks import check_finite, graph_nodes
 from rademacher_torch.access.cost import PER_BYTE, PER_CALL, Cost
 from rademacher_torch.access.examples import Examples
 from rademacher_torch.access.reader import Reader
@@ -63,7 +63,7 @@ class Problem:
         self.chunks = examples.split(math.ceil(m / max(1, round(m / batch))))
         rows = len(self.chunks[0])
         per_draw = rows * per_example + arithmetic + 20 * PER_BYTE * cost.weights
-        self.step_work = per_draw + calls
+        self.step_work, self.step_overhead = per_draw, calls
         room = cost.memory / (rows * cost.activation_bytes + 4 * _STATE_COPIES * cost.weights)
         self.stack = max(1, int(min(room, 8 * calls / per_draw, 256)))
         self._pieces: dict[int, list[Piece]] = {}
@@ -95,6 +95,8 @@ class Problem:
             for piece in self.pieces(number):
                 results = [self.model.one(draw, piece.batch, mode or self.exact) for draw in draws]
                 if piece.rows.start not in self._targets:
+                    if not results[0][0].isfinite().all():
+                        check_finite(piece.batch, results[0][1])
                     self._targets[piece.rows.start] = self.plan.objective.prepare(*results[0])
                 outputs = torch.stack([outputs for outputs, _ in results])
                 values[:, piece.rows] = self.plan.objective.values(outputs, self._targets[piece.rows.start])

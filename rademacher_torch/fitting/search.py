@@ -1,29 +1,27 @@
-"""The search: annealed cycles of doubling length, until the ceiling or a plateau."""
+"""The search: annealed cycles of growing length, until the ceiling or a plateau."""
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from rademacher_torch.access.guard import derive_seed
-from rademacher_torch.fitting.head import solve_head
-from rademacher_torch.fitting.objectives import Phase
+from rademacher_torch.fitting.ground import Ground
 from rademacher_torch.fitting.problem import Problem
-from rademacher_torch.fitting.stacking import Mode, Stack, unstack
+from rademacher_torch.fitting.schedule import Cycle, cycle_steps, cycle_work
+from rademacher_torch.fitting.stacking import Mode, Stack
 from rademacher_torch.fitting.steps import Stepper
-from rademacher_torch.fitting.whitening import Layer, Whitener, find_layers, input_rows, record_inputs
 
 MEMORIZED = 0.99  # of the ceiling
 _CEILING = 0.9995
 _PLATEAU = 0.006  # of the ceiling, gained by a cycle twice as long as the last
 _PLATEAU_OF_SCORES = 0.002  # of the value
-_FEWEST_CYCLES = 4
-_MOST_STEPS = 2**15
-_RATE = 0.3
+_FEWEST_STEPS = 128  # in the last cycle
+_STALLS = 5
+_MOST_STEPS, _MOST_CYCLES = 2**15, 100
 
 
 @dataclass
@@ -33,33 +31,36 @@ class Progress:
     Attributes:
         shifts: Where the next cycle starts, relative to the ball's centre.
         values: ``f(x_i)`` of the best member of the class found so far.
-        stalls: How many cycles in a row have gained next to nothing.
+        stalls: The cycles in a row that gained next to nothing. One that found the same value again counts twice,
+            as the landscape is then smooth.
+        level: How often the cycle's length has doubled.
     """
 
     shifts: Stack
     values: Tensor
     stalls: Tensor
     cycle: int = 0
+    level: float = 0.0
 
 
 class Search:
     """Fits a stack of draws of ``noise``. It counts as converged at a share ``enough`` of the ceiling."""
 
     def __init__(
-        self, problem: Problem, noise: Tensor, seed: int, enough: float = _CEILING, progress: Progress | None = None
+        self, ground: Ground, noise: Tensor, seed: int, enough: float = _CEILING, progress: Progress | None = None
     ) -> None:
-        self._problem, self._seed, self._enough = problem, seed, enough
+        problem = self._problem = ground.problem
+        self._ground, self._seed, self._enough = ground, seed, enough
         self._objective = problem.plan.objective
         self._noise = noise.to(problem.reader.device, problem.reader.dtype)
-        self._layers = find_layers(problem.reader.model)
-        self._fixed_whiteners: dict[Layer, Whitener] = {}
-        self._sizes: dict[str, float] = {}
         self.work = problem.plan.cost.evaluation(len(problem.examples))
         if progress is None:
             self.progress = self._begin()
         else:  # buffers may have moved since, so the value is taken again
             shifts = {name: shift.to(problem.own[name], copy=True) for name, shift in progress.shifts.items()}
-            self.progress = Progress(shifts, problem.values(shifts), progress.stalls.clone(), progress.cycle)
+            self.progress = Progress(
+                shifts, problem.values(shifts), progress.stalls.clone(), progress.cycle, progress.level
+            )
 
     @property
     def gains(self) -> Tensor:
@@ -71,13 +72,13 @@ class Search:
 
     @property
     def exhausted(self) -> bool:
-        return cycle_steps(self._problem, self.progress.cycle) > _MOST_STEPS
+        return self.progress.cycle >= _MOST_CYCLES or cycle_steps(self._problem, self.progress.level) > _MOST_STEPS
 
     def run(self, work: float) -> None:
         """Runs whole cycles while they fit into ``work``, which counts from the search's creation."""
         with _denormals_flushed():
             while (active := self._active()).numel() and not self.exhausted:
-                if self.work + cycle_work(self._problem, self.progress.cycle) > work:
+                if self.work + cycle_work(self._problem, self.progress.level, len(active)) > work:
                     return
                 self.run_cycle(active)
 
@@ -86,56 +87,57 @@ class Search:
 
     def _active(self) -> Tensor:
         shares, stalls = self.gains / self._objective.ceiling, self.progress.stalls
-        long_enough = self.progress.cycle >= _FEWEST_CYCLES
-        done = (shares >= self._enough) | ((stalls >= 2) & long_enough) | ((stalls >= 1) & (shares >= MEMORIZED))
+        long_enough = cycle_steps(self._problem, self.progress.level) > _FEWEST_STEPS and self.progress.cycle > 2
+        done = (shares >= self._enough) | ((stalls >= _STALLS) & long_enough) | ((stalls >= 1) & (shares >= MEMORIZED))
         return (~done & bool(self._problem.own)).nonzero().flatten()
 
     def _begin(self) -> Progress:
-        problem, draws = self._problem, len(self._noise)
-        shifts = {
-            name: problem.ball.project(name, (weight - problem.ball.centre[name]).contiguous()[None])
-            for name, weight in problem.own.items()
-        }
-        values = problem.values(shifts).repeat(draws, 1)
-        shifts = {name: shift.expand(draws, *shift.shape[1:]) for name, shift in shifts.items()}
-        if (solved := solve_head(problem, shifts, self._noise)) is not None:
-            found = problem.values(solved)
+        shifts, values = self._ground.origin
+        values = values.repeat(len(self._noise), 1)
+        if self._ground.head is not None:
+            found = self._problem.values(self._ground.head.solve(shifts, self._noise))
             better = (self._gains(found, self._noise) > self._gains(values, self._noise)).to(values.device)
             values[better] = found[better]
-        # Trained weights saturate the outputs, so a ball is searched from its centre.
-        shifts = {name: shift * (problem.ball.radii[name] == math.inf) for name, shift in shifts.items()}
-        return Progress(shifts, values, torch.zeros(draws, dtype=torch.long))
+        shifts = {name: shift.expand(len(values), *shift.shape[1:]) for name, shift in shifts.items()}
+        return Progress(shifts, values, torch.zeros(len(values), dtype=torch.long))
 
     def run_cycle(self, active: Tensor) -> None:
         """One cycle for the draws numbered in ``active``."""
         problem, progress = self._problem, self.progress
-        self.work += cycle_work(problem, progress.cycle)
+        self.work += cycle_work(problem, progress.level, len(active))
         before, noise = self.gains[active], self._noise[active]
         shifts = {name: shift[active].contiguous() for name, shift in progress.shifts.items()}
-        steps, mode = cycle_steps(problem, progress.cycle), self._mode(shifts, noise, before)
-        stalled = bool((progress.stalls[active] > 0).all())
-        rate = _RATE * min(1.0, (24 / steps) ** 0.25) * (0.5 if stalled else 1.0)
-        shares = before / self._objective.ceiling
-        pull = (2 * shares - 0.5).clamp(0, 1).to(noise)[:, None] if progress.cycle else 0.5
-        stepper = Stepper(problem.ball, self._sizes, mode.bfloat16)
-        for step in range(steps):
-            if step % max(16, steps // 8) == 0:
-                self._whiten(stepper, shifts, same_weights=progress.cycle == step == 0)
-            if step == 0 and (stalled or progress.cycle == 0):
-                self._shake(stepper, shifts, 0.3 if stalled else 0.01)
-            left = 1 - step / steps
-            stepper.step(shifts, problem.descents(shifts, noise, step, Phase(1 - left, pull * left), mode), rate * left)
+        stalled = progress.stalls[active] > 0
+        cycle = Cycle.plan(problem, progress.cycle, progress.level, before / self._objective.ceiling, stalled)
+        self._descend(cycle, shifts, noise, self._mode(shifts, noise, before))
 
         found = problem.values(shifts)
         after = self._gains(found, noise)
-        plateau = _PLATEAU * self._objective.ceiling if shares.any() else _PLATEAU_OF_SCORES * after.abs()
-        progress.stalls[active] = (progress.stalls[active] + 1) * ~(after > before + plateau)
+        is_bounded = self._objective.ceiling < math.inf
+        plateau = _PLATEAU * self._objective.ceiling if is_bounded else _PLATEAU_OF_SCORES * after.abs()
+        stalls = ~(after > before + plateau) & (cycle.steps >= _FEWEST_STEPS // 4)
+        is_same = ((after - before).abs() < 0.7 * plateau) & (after != before)  # an exact repeat is a stuck count
+        progress.stalls[active] = (progress.stalls[active] + 1 + is_same) * stalls
         progress.values[active[after > before]] = found[after > before]
-        # The best value may belong to a solved head, which is no place to go on from.
+        # At first the best value may belong to a solved head, which is no place to go on from.
         kept = (after > before) | ((progress.cycle < 3) & after.isfinite())
         for name, shift in shifts.items():
             progress.shifts[name] = progress.shifts[name].index_put((active[kept],), shift[kept]).contiguous()
-        progress.cycle += 1
+        # Longer cycles serve a steady climb. Once it stalls, more restarts serve better.
+        is_climbing = cycle.steps < _FEWEST_STEPS or bool((~stalled & ~stalls).any())
+        progress.cycle, progress.level = progress.cycle + 1, progress.level + (1.0 if is_climbing else 0.25)
+
+    def _descend(self, cycle: Cycle, shifts: Stack, noise: Tensor, mode: Mode) -> None:
+        stepper, is_first = Stepper(self._problem.ball, self._ground.sizes, mode.bfloat16), self.progress.cycle == 0
+        self._ground.whiten(stepper, shifts, same_weights=is_first)
+        if is_first:
+            stepper.recentre(shifts, [layer.weight for layer in self._ground.first_layers])
+        if cycle.shakes:
+            stepper.shake(shifts, cycle.shakes, derive_seed(self._seed, self.progress.cycle))
+        for step in range(cycle.steps):
+            if step and step % max(16, cycle.steps // 8) == 0:
+                self._ground.whiten(stepper, shifts, same_weights=False)
+            stepper.step(shifts, self._problem.descents(shifts, noise, step, cycle.phase(step), mode), cycle.rate(step))
 
     def _mode(self, shifts: Stack, noise: Tensor, gains: Tensor) -> Mode:
         """A long cycle leaves bfloat16 once the fit is finer than it can resolve."""
@@ -145,59 +147,6 @@ class Search:
             if ((gains - rough).abs() > 2 * _PLATEAU * gains.abs().clamp_min(min(1.0, self._objective.ceiling))).any():
                 return replace(mode, bfloat16=False)
         return mode
-
-    def _shake(self, stepper: Stepper, shifts: Stack, share: float) -> None:
-        """Leaves saddles, such as weights that are all zero, and shallow optima."""
-        generator = torch.Generator(self._noise.device).manual_seed(derive_seed(self._seed, self.progress.cycle))
-        for name, shift in shifts.items():
-            scale = share * stepper.length(name, shift) / shift[0].numel() ** 0.5
-            self._problem.ball.project(
-                name, shift.add_(torch.rand_like(shift).uniform_(-2, 2, generator=generator), alpha=scale)
-            )
-
-    def _whiten(self, stepper: Stepper, shifts: Stack, same_weights: bool) -> None:
-        problem = self._problem
-        weights = problem.ball.weights({name: shift[:1] if same_weights else shift for name, shift in shifts.items()})
-        rows: dict[Layer, list[Tensor]] = {}
-        fixed = set()
-        for draw in unstack({name: weight.requires_grad_() for name, weight in weights.items()}):
-            run = partial(problem.model.one, draw, problem.first.batch, problem.exact)
-            for layer, inputs in record_inputs(self._layers, run).items():
-                fixed |= set() if inputs.requires_grad else {layer}  # no weight comes before it
-                if layer not in self._fixed_whiteners and not (layer in fixed and layer in rows):
-                    rows.setdefault(layer, []).append(input_rows(layer.module, inputs))
-        whiteners = {}
-        for layer, parts in rows.items():
-            is_free = layer.bias is not None and all(
-                problem.ball.radii[n] == math.inf for n in (layer.weight, layer.bias)
-            )
-            whiteners[layer] = Whitener(torch.stack(parts), centred=is_free)
-        self._fixed_whiteners |= {layer: whiteners[layer] for layer in fixed & whiteners.keys()}
-        for layer, whitener in (whiteners | self._fixed_whiteners).items():
-            stepper.whiten(layer, whitener)
-        if not self._sizes:
-            self._sizes.update(_free_sizes(problem.own, self._fixed_whiteners))
-
-
-def _free_sizes(weights: Stack, first_layers: dict[Layer, Whitener]) -> dict[str, float]:
-    """The norms that scale free steps: the weights' own, and at least what moves a layer's outputs by about 0.3."""
-    floors = {name: 0.3 * math.sqrt(len(weight) if weight.dim() else 1) for name, weight in weights.items()}
-    sizes = {name: max(float(weight.norm()), floors[name]) for name, weight in weights.items()}
-    for layer, whitener in first_layers.items():  # these see the data, in whatever unit it has
-        if (spread := float(whitener.spread.max())) > 0:
-            sizes[layer.weight] = max(float(weights[layer.weight].norm()), floors[layer.weight] / spread)
-            if layer.bias is not None:
-                sizes[layer.bias] = max(sizes[layer.bias], sizes[layer.weight] * spread)
-    return sizes
-
-
-def cycle_steps(problem: Problem, cycle: int) -> int:
-    first = 4 if len(problem.examples) <= 256 else max(16, len(problem.chunks))
-    return int(first * 2**cycle)
-
-
-def cycle_work(problem: Problem, cycle: int) -> float:
-    return (cycle_steps(problem, cycle) + 4) * problem.step_work + problem.plan.cost.evaluation(len(problem.examples))
 
 
 @contextmanager
@@ -213,10 +162,10 @@ def _denormals_flushed() -> Iterator[None]:
 
 def fit(problem: Problem, noise: Tensor, seed: int, work: float, enough: float = _CEILING) -> tuple[Tensor, bool]:
     """The best gain on each draw of noise, each given ``work``, and whether all converged."""
-    objective, found, converged = problem.plan.objective, [], True
+    objective, ground, found, converged = problem.plan.objective, Ground(problem), [], True
     for number, stack in enumerate(noise.split(problem.stack)):
-        search = Search(problem, stack, derive_seed(seed, number), enough)
-        search.run(work)
+        search = Search(ground, stack, derive_seed(seed, number), enough)
+        search.run(work * len(stack))
         found.append(search.progress.values)
         converged &= search.converged
     # Every function found is in the class, so it may serve the other draws too.

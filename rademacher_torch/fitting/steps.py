@@ -71,7 +71,22 @@ class Stepper:
         if whitener.mean is not None and layer.bias is not None:
             self._centred[layer.weight] = (layer.bias, whitener.mean)
 
-    def length(self, name: str, shift: Tensor) -> float:
+    def recentre(self, shifts: Stack, weights: list[str]) -> None:
+        """Moves these free layers' outputs to zero at their inputs' mean, wherever the data lies."""
+        for weight in self._centred.keys() & weights:
+            bias, mean = self._centred[weight]
+            as_matrix(shifts[bias]).copy_(-as_matrix(shifts[weight]) @ mean.mT)
+
+    def shake(self, shifts: Stack, share: float, seed: int) -> None:
+        """Leaves saddles, such as weights that are all zero, and shallow optima."""
+        generator = torch.Generator(next(iter(shifts.values())).device).manual_seed(seed)
+        for name, shift in shifts.items():
+            jolt = torch.empty_like(shift).uniform_(-2, 2, generator=generator)
+            self._ball.project(
+                name, shift.add_(jolt, alpha=share * self._length(name, shift) / shift[0].numel() ** 0.5)
+            )
+
+    def _length(self, name: str, shift: Tensor) -> float:
         """The length of a step at rate 1."""
         rate = 1.0 if shift.dim() > 2 else _VECTOR_RATE
         if self._ball.radii[name] < math.inf:
@@ -92,7 +107,7 @@ class Stepper:
                 descent = descent.addcmul(outwards * (_norm(shift) > 0.99 * radius), shift, value=-1)
             momentum = self._momenta[name] = descent.add(self._momenta.get(name, 0), alpha=_MOMENTUM)
             step = self._direction(name, descent.add(momentum, alpha=_MOMENTUM))
-            step = step.mul_(rate * self.length(name, shifts[name]) / _norm(step)).nan_to_num_(0.0, 0.0, 0.0)
+            step = step.mul_(rate * self._length(name, shifts[name]) / _norm(step)).nan_to_num_(0.0, 0.0, 0.0)
             self._ball.project(name, shift.add_(step))
             if name in self._centred:
                 bias, mean = self._centred[name]

@@ -34,12 +34,12 @@ class Layer:
 
 def find_layers(model: nn.Module) -> list[Layer]:
     names = {id(weight): name for name, weight in trainable(model).items()}
-    layers = {}
+    layers: dict[str, Layer] = {}
     for module in model.modules():
         for kind, keys in _WEIGHT_AND_BIAS.items():
-            weight, bias = (names.get(id(module._parameters.get(key))) for key in keys)
-            if isinstance(module, kind) and weight is not None and getattr(module, "groups", 1) == 1:
-                layers[weight] = Layer(module, weight, bias)
+            if isinstance(module, kind) and getattr(module, "groups", 1) == 1:
+                weight, bias = (names.get(id(module._parameters.get(key))) for key in keys)
+                layers |= {} if weight is None else {weight: Layer(module, weight, bias)}
     return list(layers.values())
 
 

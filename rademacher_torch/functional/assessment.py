@@ -36,7 +36,7 @@ DEFAULT_CLASSES: Mapping[str, ClassMaker] = {"fitted": ModelClass.around, "linea
 WORK_FLOOR = 3e10  # a few tenths of a second
 _SMALL_EPOCH, _FEW_BATCHES = 3e10, 32  # up to these, every validation batch is fitted
 _FEWEST_TRAINING_ROWS = 8192
-_RISK_SHARE = 0.25  # of the work, for the training loss
+_RISK_SHARE = 0.1  # of the work, for the training loss
 _REPORT_FLOOR = 4e11  # a few seconds
 
 

@@ -127,8 +127,7 @@ def _linearized(
     found = linearized_complexity(
         reader, check.task, start, check.train, check.val, cost, n=n, work=work, seed=seed, team=check.team
     )
-    if math.isfinite(found.batch_value):
-        report.batches[name] = [found.batch_value]
+    report.batches[name] = [value for value in found.batch_values if math.isfinite(value)]
     if found.failure is None and check.train is not None:
         report.by_layer = report.by_layer or found.by_layer
     flaw = found.failure and f"The linearization says nothing here: {found.failure}."
@@ -142,15 +141,13 @@ def _fitted(
     ball = cls.ball(reader)
     plan = plan_for_loss(reader, check.task.loss, ball.radii, check.val, cost)
     climb = Climb(ladder, reader, plan, ball, seed, check.team)
-    ladder.savings += work
     share = work if check.train is None else _BATCH_SHARE * work
-    on_batches = climb.fit_batches(check.batches, min(share, ladder.savings), check.every_batch)
+    on_batches = climb.fit_batches(check.batches, share, check.every_batch)
     report.batches[name] = [each.value for each in on_batches]
     curve = Curve([pooled(on_batches)] if on_batches else [])
     if check.train is not None:
-        rungs = climb.climb(check.train, len(check.batches[0]), work)
+        rungs = climb.climb(check.train, len(check.batches[0]), (1 - _BATCH_SHARE) * work)
         curve = Curve([*(each for each in curve if not rungs or each.size < rungs[0].size), *rungs])
-    ladder.savings = ladder.savings if math.isfinite(ladder.savings) else 0.0
     report.memorized, report.curve = max(report.memorized or 0, ladder.memorized), report.curve or curve
     converged = [each for each in curve if each.converged]
     if not converged:

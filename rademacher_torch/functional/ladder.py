@@ -16,8 +16,10 @@ from rademacher_torch.access.reader import Reader
 from rademacher_torch.access.team import Team
 from rademacher_torch.access.weights import named_tensors
 from rademacher_torch.bounds import LOSS_CEILING
+from rademacher_torch.fitting.ground import Ground
 from rademacher_torch.fitting.problem import Plan, Problem
-from rademacher_torch.fitting.search import MEMORIZED, Progress, Search, cycle_work
+from rademacher_torch.fitting.schedule import cycle_work
+from rademacher_torch.fitting.search import MEMORIZED, Progress, Search
 from rademacher_torch.fitting.steps import Ball
 from rademacher_torch.functional.complexity import standard_error
 from rademacher_torch.functional.curve import Curve, ladder_sizes
@@ -26,6 +28,7 @@ from rademacher_torch.signs import draw_signs
 
 _HEADROOM = 1.4
 _RENEW = 1.1  # a larger ball is fitted anew once the class is this close to its surface
+_PAIRED_UP_TO = 1024
 _CHEAP_CYCLES = 5  # a batch gets at least these
 
 
@@ -72,7 +75,8 @@ class Ladder:
         batches: The latest fit of each validation batch, by its number.
         rungs: The latest finished fit of each training sample, by its size.
         pending: The unfinished fit, which goes on from ``progress``.
-        savings: Work that was granted and not yet spent. It is negative after an overrun.
+        savings: Work for the ladder that was granted and not yet spent.
+        batch_debt: How far the batches have overrun their own share.
     """
 
     batches: dict[int, Fit] = field(default_factory=dict)
@@ -81,6 +85,7 @@ class Ladder:
     progress: Progress | None = None
     memorized: int = 0
     savings: float = 0.0
+    batch_debt: float = 0.0
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -92,6 +97,11 @@ class Ladder:
         if state["pending"] is not None:
             ladder.pending, ladder.progress = Fit(**state["pending"]), Progress(**state["progress"])
         return ladder
+
+
+def _draws(problem: Problem) -> int:
+    """Opposite signs cancel most of a small sample's noise, and a small model fits both at nearly the cost of one."""
+    return 2 if len(problem.examples) <= _PAIRED_UP_TO and problem.stack >= 8 else 1
 
 
 class Climb:
@@ -107,7 +117,7 @@ class Climb:
 
     def fit_batches(self, batches: list[Examples], work: float, every: bool) -> list[Estimate]:
         """Fits the first batches until ``work`` is spent, or ``every`` one. Each rank takes its own."""
-        known, spent = self._ladder.batches, 0.0
+        known, spent = self._ladder.batches, self._ladder.batch_debt
         stale = [n for n, batch in enumerate(batches) if not self._holds(known.get(n), len(batch))]
         for first in range(0, len(stale), self._team.size):
             if spent >= work and not every:
@@ -117,7 +127,7 @@ class Climb:
             for fits in self._team.gather(mine):
                 known.update(fits)
                 spent += sum(fit.work for fit in fits.values())
-        self._ladder.savings -= 0.0 if every else spent
+        self._ladder.batch_debt = 0.0 if every else max(0.0, spent - work)
         current = [known[n] for n, batch in enumerate(batches) if self._holds(known.get(n), len(batch))]
         self._ladder.memorized = max([self._ladder.memorized, *(fit.size for fit in current if fit.at_ceiling)])
         return [fit.estimate() for fit in current]
@@ -125,6 +135,7 @@ class Climb:
     def climb(self, train: Examples, batch_size: int, grant: float) -> Curve:
         """Spends the savings on the ladder, and returns the fits that hold for the class as it is now."""
         ladder, sizes = self._ladder, ladder_sizes(4 * batch_size, len(train))
+        ladder.savings += grant
         ladder.rungs = {size: fit for size, fit in ladder.rungs.items() if size in sizes}
         if (pending := ladder.pending) is not None:
             is_outgrown = pending.enlarged and not pending.covers(self._ball.radii)
@@ -136,8 +147,8 @@ class Climb:
             finished |= {fit.size} if self._holds(fit, fit.size) else set()
             if fit.at_ceiling and not fit.enlarged:
                 ladder.memorized = max(ladder.memorized, fit.size)
-        if ladder.pending is None and fit is None:
-            ladder.savings = min(ladder.savings, 0.0 if grant == math.inf else grant)  # nothing to save up for
+        if fit is None:  # nothing to save up for
+            ladder.savings = min(ladder.savings, 0.0 if grant == math.inf else grant)
         fits = {size: fit for size, fit in ladder.rungs.items() if self._holds(fit, size)}
         if ladder.pending is not None:
             fits.setdefault(ladder.pending.size, ladder.pending)
@@ -148,13 +159,19 @@ class Climb:
 
     def _search(self, problem: Problem, stream: tuple[int, int], progress: Progress | None = None) -> Search:
         signs = draw_signs(1, len(problem.examples), seeded(self._seed, *stream))
-        return Search(problem, signs, derive_seed(self._seed, *stream), MEMORIZED, progress)
+        signs = torch.cat([signs, -signs])[: _draws(problem) if progress is None else len(progress.values)]
+        return Search(Ground(problem), signs, derive_seed(self._seed, *stream), MEMORIZED, progress)
 
     def _fit_batch(self, number: int, batch: Examples, work: float) -> Fit:
         problem = Problem(self._reader, self._plan, self._ball, batch)
         search = self._search(problem, (0, number))
-        search.run(max(work, search.work + sum(cycle_work(problem, cycle) for cycle in range(_CHEAP_CYCLES)) + 1))
-        value = float(search.gains)
+        search.run(
+            max(
+                work,
+                search.work + sum(cycle_work(problem, cycle, _draws(problem)) for cycle in range(_CHEAP_CYCLES)) + 1,
+            )
+        )
+        value = float(search.gains.mean())
         return Fit(len(batch), self._ball.radii, self._fixed, False, value, search.converged, search.work)
 
     def _next_fit(self, sizes: list[int], grant: float, finished: set[int]) -> Fit | None:
@@ -182,13 +199,13 @@ class Climb:
         """Runs the cycles that the savings pay for, and says whether the fit is finished."""
         ladder = self._ladder
         problem = Problem(self._reader, self._plan, replace(self._ball, radii=fit.radii), train[: fit.size], self._team)
-        cycle = 0 if ladder.progress is None else ladder.progress.cycle
-        if ladder.savings < cycle_work(problem, cycle) + self._plan.cost.evaluation(fit.size):
+        level = 0 if ladder.progress is None else ladder.progress.level
+        if ladder.savings < cycle_work(problem, level, _draws(problem)) + self._plan.cost.evaluation(fit.size):
             return False
         search = self._search(problem, (1, fit.size), ladder.progress)
         search.run(ladder.savings)
         ladder.savings -= search.work
-        fit.value, fit.converged, fit.fixed = float(search.gains), search.converged, self._fixed
+        fit.value, fit.converged, fit.fixed = float(search.gains.mean()), search.converged, self._fixed
         fit.work += search.work
         is_finished = search.converged or search.exhausted
         ladder.pending, ladder.progress = (None, None) if is_finished else (fit, search.progress)

@@ -65,7 +65,7 @@ class Report:
     def examples_needed(self, gap: float) -> int:
         """The training examples at which the linearized estimate of the gap would fall to ``gap``.
 
-        It is a forecast at fixed weights. Training on more data moves the weights further, so it tends to be low.
+        It holds the weights fixed. As many epochs on more data move them further, and need more.
         """
         gap = check_positive("gap", gap)
         if self.estimated_gap is None or self.n is None:
@@ -93,7 +93,7 @@ class Report:
         if (gap := self.estimated_gap) and self.n:
             answers["How much data would halve the gap?"] = (
                 f"About {self.examples_needed(gap / 2):,} examples, against {self.n:,} now, would bring the estimated "
-                f"gap from {gap:.3f} to {gap / 2:.3f} at these weights. Retraining tends to need more."
+                f"gap from {gap:.3f} to {gap / 2:.3f} at these weights. Retraining for as many epochs needs more."
             )
         return answers
 

@@ -45,7 +45,7 @@ class LinearizedComplexity:
     Attributes:
         value: The complexity on the training set, or the ceiling if there is a ``failure``.
         stderr: Roughly how much ``value`` varies with the signs.
-        batch_value: The exact complexity of ``LinearizedClass`` on one validation batch, averaged.
+        batch_values: The exact suprema of ``LinearizedClass`` on some validation batches.
         by_layer: The parts of the formula's value, by module name.
         failure: Why the linearization says nothing about this model, if so.
         work: What the estimate cost.
@@ -53,7 +53,7 @@ class LinearizedComplexity:
 
     value: float
     stderr: float
-    batch_value: float
+    batch_values: list[float]
     by_layer: dict[str, float]
     failure: str | None
     work: float
@@ -76,18 +76,18 @@ def linearized_complexity(
 
     ``reader`` is float32 or wider, ``start`` has its names, and the examples are in random order. At most ``work`` is
     spent, unless it cannot buy 58 small passes or the features are so rare that a subsample would miss them. Without
-    ``train`` only ``batch_value`` means anything. The caller adds the gap measured at the start.
+    ``train`` only ``batch_values`` means anything. The caller adds the gap measured at the start.
     """
     size = min(val.batch_size, n, len(val))
     count = min(work * (1 if train is None else _BATCH_SHARE) / cost.gradient(size), _MOST_BATCHES)
     batches = _batches(val[: len(val) // size * size], size, max(_FEWEST_BATCHES, int(count)))
-    batch_value = _batch_value(reader, task, start, batches, cost, seed, team)
+    batch_values = _batch_values(reader, task, start, batches, cost, seed, team)
     spent = len(batches) * cost.gradient(size)
     if train is None:
-        return LinearizedComplexity(LOSS_CEILING, 0.0, batch_value, {}, "there are no training examples", spent)
+        return LinearizedComplexity(LOSS_CEILING, 0.0, batch_values, {}, "there are no training examples", spent)
     passes = Passes(reader, task.loss, start, cost, seed, team)
     if not passes.weights:
-        return LinearizedComplexity(0.0, 0.0, batch_value, {}, None, spent)
+        return LinearizedComplexity(0.0, 0.0, batch_values, {}, None, spent)
 
     size = min(_pass_size(passes, work - spent), cost.fast_batch)
     batches = _batches(val, size, _AXES_ROUNDS * _AXES_PASSES)
@@ -118,7 +118,7 @@ def linearized_complexity(
         failure = "the outputs are saturated, so hardly any example has a gradient"
     spread = _relative_error(sorted(itertools.chain(*team.gather(squares.sizes))))
     value, stderr = (LOSS_CEILING, 0.0) if failure else (value, value * spread)
-    return LinearizedComplexity(value, stderr, batch_value, by_layer, failure, spent + passes.work)
+    return LinearizedComplexity(value, stderr, batch_values, by_layer, failure, spent + passes.work)
 
 
 def _pass_size(passes: Passes, work: float) -> int:
@@ -139,15 +139,15 @@ def _divide(examples: Examples, parts: int) -> list[Examples]:
     return [examples[first:last] for first, last in itertools.pairwise(edges)]
 
 
-def _batch_value(
+def _batch_values(
     reader: Reader, task: Task, start: Weights, batches: list[Examples], cost: Cost, seed: int, team: Team
-) -> float:
+) -> list[float]:
     suprema = torch.zeros(len(batches), dtype=torch.float64)
     for number, batch in team.mine(batches):
         signs = draw_signs(1, len(batch), seeded(seed, _BATCH, number))[0]
         suprema[number] = exact_supremum(reader, task.loss, start, batch, signs, cost.fast_batch)
     reader.model.zero_grad()
-    return float(team.sum(suprema).mean())
+    return team.sum(suprema).tolist()
 
 
 def _add_training(

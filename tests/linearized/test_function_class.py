@@ -32,7 +32,8 @@ def test_batch_value_is_the_class_on_one_batch():
     signs = torch.randint(2, (500, 64)) * 2.0 - 1
     expected = float(suprema(model, start, x[:64], y[:64], signs).mean())
     for training in (data, None):
-        assert estimate(model, start, training, (x[:64], y[:64])).batch_value == pytest.approx(expected, rel=0.1)
+        values = estimate(model, start, training, (x[:64], y[:64])).batch_values
+        assert sum(values) / len(values) == pytest.approx(expected, rel=0.1)
 
 
 def test_refuses_a_loss_without_gradient_and_data_without_targets():

@@ -97,7 +97,7 @@ def test_tiny_samples_give_a_finite_answer(n, m):
     model, start, (x, y), val = trained("mlp", steps=5)
     result = estimate(model, start, (x[:n], y[:n]), (val[0][:m], val[1][:m]), work=0)
     assert result.value > 0
-    assert math.isfinite(result.value + result.stderr + result.batch_value)
+    assert math.isfinite(result.value + result.stderr + sum(result.batch_values))
 
 
 def test_weights_that_did_not_move_have_no_complexity():
@@ -198,7 +198,7 @@ def test_any_team_gives_the_same_answer(name, size):
     with ThreadPoolExecutor(size) as pool:
         results = list(pool.map(run, range(size)))
     assert all(result == results[0] for result in results)
-    for attribute in ("value", "stderr", "batch_value", "work"):
+    for attribute in ("value", "stderr", "batch_values", "work"):
         assert getattr(results[0], attribute) == pytest.approx(getattr(alone, attribute), rel=1e-4)
 
 

@@ -1,0 +1,25 @@
+"""Runs the speed benchmarks: ``python -m benchmarks [PART ...]``. Times are processor seconds on one thread."""
+
+import sys
+
+import torch
+
+from benchmarks import fitter, overhead, throughput
+
+PARTS = {
+    "adam": fitter.against_adam,
+    "convergence": fitter.convergence,
+    "batches": throughput.batches,
+    "exact": throughput.exact,
+    "overhead": overhead.overhead,
+    "informative": overhead.informative,
+    "growth": throughput.growth,
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(PARTS):
+        sys.exit(f"Unknown parts {sorted(unknown)}. Choose from {list(PARTS)}.")
+    torch.set_num_threads(1)
+    for name in sys.argv[1:] or PARTS:
+        print(f"\n## {name}\n", flush=True)
+        PARTS[name]()
