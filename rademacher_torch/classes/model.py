@@ -24,8 +24,8 @@ from rademacher_torch.fitting.steps import Ball
 from rademacher_torch.losses import MarginLoss, SoftError
 from rademacher_torch.results import Subject
 
-_DEFAULT_WORK = 4e11  # a few seconds on one core
-_DEFAULT_PASSES = 400  # over the sample, where that is more
+_DEFAULT_WORK = 4e11  # for all draws: a few seconds on one core
+_DEFAULT_PASSES = 400  # over the sample for each draw, where that is more
 
 
 class ModelClass:
@@ -119,10 +119,10 @@ class ModelClass:
         check_finite_weights(reader.model)
         plan = self.plan(reader, ball, sample)
         objective, m = plan.objective, len(sample)
-        work = self.effort * max(_DEFAULT_WORK, _DEFAULT_PASSES * plan.cost.gradient(m))
         verdicts = []
 
         def suprema(noise: Tensor) -> Tensor:
+            work = self.effort * max(_DEFAULT_WORK / len(noise), _DEFAULT_PASSES * plan.cost.gradient(m))
             gains, converged = within_memory(
                 plan.cost,
                 lambda cost: fit(

@@ -1,7 +1,7 @@
 """The search: annealed cycles of growing length, until the ceiling or a plateau."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -34,6 +34,7 @@ class Progress:
         stalls: The cycles in a row that gained next to nothing. One that found the same value again counts twice,
             as the landscape is then smooth.
         level: How often the cycle's length has doubled.
+        last_gain: The most that a draw gained in the latest cycle.
     """
 
     shifts: Stack
@@ -41,6 +42,7 @@ class Progress:
     stalls: Tensor
     cycle: int = 0
     level: float = 0.0
+    last_gain: float = 0.0
 
 
 class Search:
@@ -58,9 +60,7 @@ class Search:
             self.progress = self._begin()
         else:  # buffers may have moved since, so the value is taken again
             shifts = {name: shift.to(problem.own[name], copy=True) for name, shift in progress.shifts.items()}
-            self.progress = Progress(
-                shifts, problem.values(shifts), progress.stalls.clone(), progress.cycle, progress.level
-            )
+            self.progress = replace(progress, shifts=shifts, values=problem.values(shifts), stalls=progress.stalls.clone())
 
     @property
     def gains(self) -> Tensor:
@@ -74,10 +74,10 @@ class Search:
     def exhausted(self) -> bool:
         return self.progress.cycle >= _MOST_CYCLES or cycle_steps(self._problem, self.progress.level) > _MOST_STEPS
 
-    def run(self, work: float) -> None:
+    def run(self, work: float, until: Callable[[], bool] = lambda: False) -> None:
         """Runs whole cycles while they fit into ``work``, which counts from the search's creation."""
         with _denormals_flushed():
-            while (active := self._active()).numel() and not self.exhausted:
+            while (active := self._active()).numel() and not self.exhausted and not until():
                 if self.work + cycle_work(self._problem, self.progress.level, len(active)) > work:
                     return
                 self.run_cycle(active)
@@ -119,6 +119,7 @@ class Search:
         is_same = ((after - before).abs() < 0.7 * plateau) & (after != before)  # an exact repeat is a stuck count
         progress.stalls[active] = (progress.stalls[active] + 1 + is_same) * stalls
         progress.values[active[after > before]] = found[after > before]
+        progress.last_gain = float((after - before).nan_to_num(0.0, 0.0, 0.0).max().clamp_min(0))
         # At first the best value may belong to a solved head, which is no place to go on from.
         kept = (after > before) | ((progress.cycle < 3) & after.isfinite())
         for name, shift in shifts.items():

@@ -14,7 +14,7 @@ _MOMENTUM = 0.88
 _FREE_RATE = 0.7  # of a ball's rate
 _VECTOR_RATE = 0.3
 _INSIDE = 1 - 1e-6  # so that rounding never leaves the ball
-_WIDEST_ORTHOGONAL = 2048
+_LARGEST_ORTHOGONAL = 2**23  # weights; beyond it, as in a vocabulary's embedding, it would be most of a step
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def orthogonalize(matrix: Tensor) -> Tensor:
     """Evens out the singular values by Newton-Schulz iteration, with the coefficients of Muon (Jordan et al., 2024)."""
     if matrix.shape[1] > matrix.shape[2]:
         return orthogonalize(matrix.mT).mT
-    if not 1 < matrix.shape[1] <= _WIDEST_ORTHOGONAL:
+    if matrix.shape[1] == 1 or matrix[0].numel() > _LARGEST_ORTHOGONAL:
         return matrix
     matrix = matrix / _norm(matrix)
     for _ in range(3):

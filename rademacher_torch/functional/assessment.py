@@ -33,7 +33,8 @@ from rademacher_torch.risk import measure_risk
 
 DEFAULT_CLASSES: Mapping[str, ClassMaker] = {"fitted": ModelClass.around, "linearized": LinearizedClass}
 
-WORK_FLOOR = 3e10  # a few tenths of a second
+WORK_FLOOR = 2e10  # a few tenths of a second
+_SMALL_RUN_FLOOR = 8e10
 _SMALL_EPOCH, _FEW_BATCHES = 3e10, 32  # up to these, every validation batch is fitted
 _FEWEST_TRAINING_ROWS = 8192
 _RISK_SHARE = 0.1  # of the work, for the training loss
@@ -151,7 +152,7 @@ class Assessor:
         check = Check(wide, task, cost, train, val, self.start_gap or 0.0, self.delta, granted == math.inf, team)
         epoch = len(train or val) / val.batch_size * cost.training_step(val.batch_size)
         if epoch <= _SMALL_EPOCH and len(check.batches) <= _FEW_BATCHES:
-            check = replace(check, every_batch=True)
+            check, granted = replace(check, every_batch=True), max(granted, _SMALL_RUN_FLOOR)
         if has_diverged(wide.model):
             for name in self.classes:
                 add_bound(report, name, unknown_complexity(1), "Training diverged: the weights are not finite.", check)

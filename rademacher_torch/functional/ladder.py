@@ -29,7 +29,10 @@ from rademacher_torch.signs import draw_signs
 _HEADROOM = 1.4
 _RENEW = 1.1  # a larger ball is fitted anew once the class is this close to its surface
 _PAIRED_UP_TO = 1024
-_CHEAP_CYCLES = 5  # a batch gets at least these
+_USEFUL = 0.15  # the highest complexity worth settling before a larger sample is tried
+_DOUBLINGS_AHEAD = 3
+_FEWEST_CYCLES, _CYCLES_IN_SMALL_RUNS = 3, 5  # for a batch
+_CREDIT = 8  # checks' worth of work that a batch may borrow, so that the first check has a value
 
 
 @dataclass
@@ -76,7 +79,7 @@ class Ladder:
         rungs: The latest finished fit of each training sample, by its size.
         pending: The unfinished fit, which goes on from ``progress``.
         savings: Work for the ladder that was granted and not yet spent.
-        batch_debt: How far the batches have overrun their own share.
+        batch_savings: The same for the batches. It is negative after borrowing.
     """
 
     batches: dict[int, Fit] = field(default_factory=dict)
@@ -85,7 +88,7 @@ class Ladder:
     progress: Progress | None = None
     memorized: int = 0
     savings: float = 0.0
-    batch_debt: float = 0.0
+    batch_savings: float = 0.0
 
     def state_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -111,23 +114,25 @@ class Climb:
         self._ladder, self._reader, self._plan, self._ball = ladder, reader, plan, ball
         self._seed, self._team = seed, team
         fixed = [t for t in named_tensors(reader.model).values() if not t.requires_grad]
-        self._fixed = team.gather(sum(float(t.double().nan_to_num(0.0, 0.0, 0.0).square().sum()) for t in fixed) + 0.0)[
-            0
-        ]
+        checksum = sum(float(torch.linalg.vector_norm(t.float()).nan_to_num(0.0, 0.0)) for t in fixed)
+        self._fixed = team.gather(float(checksum))[0]
 
     def fit_batches(self, batches: list[Examples], work: float, every: bool) -> list[Estimate]:
         """Fits the first batches until ``work`` is spent, or ``every`` one. Each rank takes its own."""
-        known, spent = self._ladder.batches, self._ladder.batch_debt
+        ladder, known = self._ladder, self._ladder.batches
         stale = [n for n, batch in enumerate(batches) if not self._holds(known.get(n), len(batch))]
+        problem = Problem(self._reader, self._plan, self._ball, batches[0])
+        cycles = _CYCLES_IN_SMALL_RUNS if every else _FEWEST_CYCLES
+        price = 1.1 * sum(cycle_work(problem, level, _draws(problem)) for level in range(cycles))
+        ladder.batch_savings = 0.0 if every else ladder.batch_savings + work
         for first in range(0, len(stale), self._team.size):
-            if spent >= work and not every:
+            if not every and ladder.batch_savings < max(0.0, price - _CREDIT * work):
                 break
-            wave = stale[first : first + self._team.size]
-            mine = {n: self._fit_batch(n, batches[n], work / len(stale)) for _, n in self._team.mine(wave)}
-            for fits in self._team.gather(mine):
+            limit = max(price, work / len(stale) if every else ladder.batch_savings / self._team.size)
+            wave = self._team.mine(stale[first : first + self._team.size])
+            for fits in self._team.gather({n: self._fit_batch(n, batches[n], limit) for _, n in wave}):
                 known.update(fits)
-                spent += sum(fit.work for fit in fits.values())
-        self._ladder.batch_debt = 0.0 if every else max(0.0, spent - work)
+                ladder.batch_savings -= 0.0 if every else sum(fit.work for fit in fits.values())
         current = [known[n] for n, batch in enumerate(batches) if self._holds(known.get(n), len(batch))]
         self._ladder.memorized = max([self._ladder.memorized, *(fit.size for fit in current if fit.at_ceiling)])
         return [fit.estimate() for fit in current]
@@ -142,7 +147,7 @@ class Climb:
             if is_outgrown or pending.size not in sizes or pending.radii.keys() != self._ball.radii.keys():
                 ladder.pending = ladder.progress = None
         finished: set[int] = set()
-        while (fit := ladder.pending or self._next_fit(sizes, grant, finished)) and self._advance(fit, train):
+        while (fit := ladder.pending or self._next_fit(sizes, grant, finished)) and self._advance(fit, train, grant < math.inf):
             ladder.rungs[fit.size] = fit
             finished |= {fit.size} if self._holds(fit, fit.size) else set()
             if fit.at_ceiling and not fit.enlarged:
@@ -165,12 +170,7 @@ class Climb:
     def _fit_batch(self, number: int, batch: Examples, work: float) -> Fit:
         problem = Problem(self._reader, self._plan, self._ball, batch)
         search = self._search(problem, (0, number))
-        search.run(
-            max(
-                work,
-                search.work + sum(cycle_work(problem, cycle, _draws(problem)) for cycle in range(_CHEAP_CYCLES)) + 1,
-            )
-        )
+        search.run(work)
         value = float(search.gains.mean())
         return Fit(len(batch), self._ball.radii, self._fixed, False, value, search.converged, search.work)
 
@@ -179,11 +179,11 @@ class Climb:
         rungs, radii = self._ladder.rungs, self._ball.radii
         top = rungs.get(max(rungs, default=0))
         wanted = [size for size in sizes if top is None or size > top.size][:1]
-        if top is not None and not (top.at_ceiling and wanted):
+        if top is not None and not (wanted and (top.at_ceiling or not top.converged)):
             is_worn = top.enlarged and not top.at_ceiling and not top.covers(radii, _RENEW)
             wanted = [top.size] * (is_worn or not self._holds(top, top.size)) + wanted
         if wanted := [size for size in wanted if size not in finished]:
-            enlarged = top is not None and not top.at_ceiling and top.work > grant / 2
+            enlarged = top is not None and not top.at_ceiling and top.work > grant / (2 if top.converged else 16)
             factor = _HEADROOM if enlarged else 1.0
             return Fit(wanted[0], {name: factor * radius for name, radius in radii.items()}, self._fixed, enlarged)
         size = next((size for size in sizes if size > self._ladder.memorized), None)
@@ -195,7 +195,7 @@ class Climb:
             None if is_settled or (size == max(rungs) and not rungs[size].at_ceiling) else Fit(size, radii, self._fixed)
         )
 
-    def _advance(self, fit: Fit, train: Examples) -> bool:
+    def _advance(self, fit: Fit, train: Examples, is_on_budget: bool) -> bool:
         """Runs the cycles that the savings pay for, and says whether the fit is finished."""
         ladder = self._ladder
         problem = Problem(self._reader, self._plan, replace(self._ball, radii=fit.radii), train[: fit.size], self._team)
@@ -203,10 +203,17 @@ class Climb:
         if ladder.savings < cycle_work(problem, level, _draws(problem)) + self._plan.cost.evaluation(fit.size):
             return False
         search = self._search(problem, (1, fit.size), ladder.progress)
-        search.run(ladder.savings)
+
+        def is_pointless() -> bool:
+            """Too high for a useful bound and out of reach of the ceiling, so a larger sample will say more."""
+            value, may_skip = float(search.gains.mean()), is_on_budget and fit.size < len(train)
+            reach = value + _DOUBLINGS_AHEAD * search.progress.last_gain
+            return may_skip and search.progress.cycle >= 4 and _USEFUL < value <= reach < MEMORIZED * LOSS_CEILING
+
+        search.run(ladder.savings, is_pointless)
         ladder.savings -= search.work
         fit.value, fit.converged, fit.fixed = float(search.gains.mean()), search.converged, self._fixed
         fit.work += search.work
-        is_finished = search.converged or search.exhausted
+        is_finished = search.converged or search.exhausted or is_pointless()
         ladder.pending, ladder.progress = (None, None) if is_finished else (fit, search.progress)
         return is_finished

@@ -36,7 +36,8 @@ def test_an_unfinished_fit_carries_over_and_the_budget_is_kept(climb):
         if curve and curve[-1].size == 512 and curve[-1].converged:
             break
     assert in_parts.memorized == at_once.memorized == 32
-    assert curve[-1].value == pytest.approx(at_once.rungs[512].value, abs=0.01)
+    assert in_parts.rungs[512].enlarged
+    assert at_once.rungs[512].value < curve[-1].value < 1.4 * at_once.rungs[512].value
 
 
 def test_the_ceiling_is_kept_while_the_class_grows_and_lower_values_are_not(climb):
