@@ -38,7 +38,7 @@ def main() -> None:
     x, y = load_digits(return_X_y=True)  # from the UCI repository (Alpaydin and Kaynak, 1998)
     train, val = random_split(TensorDataset(torch.tensor(x / 8 - 1).float(), torch.tensor(y)), [0.75, 0.25])
 
-    trainer = L.Trainer(max_epochs=20, log_every_n_steps=10, callbacks=[RademacherCallback()])
+    trainer = L.Trainer(max_epochs=15, log_every_n_steps=10, callbacks=[RademacherCallback()])
     trainer.fit(Classifier(), DataLoader(train, batch_size=64, shuffle=True), DataLoader(val, batch_size=64))
     print(f"\nNow run: {Path(sys.executable).with_name('tensorboard')} --logdir lightning_logs")
 

@@ -19,7 +19,7 @@ def test_quickstart(run):
     assert output.strip().endswith("tensorboard --logdir lightning_logs")
     events = EventAccumulator("lightning_logs/version_0").Reload()
     bounds, losses = events.Scalars("bound/estimated/linearized"), events.Scalars("risk/val")
-    assert len(bounds) == 20
+    assert len(bounds) == 15
     assert all(bound.value > loss.value for bound, loss in zip(bounds, losses, strict=True))
     assert bounds[-1].value < 1
 
@@ -46,7 +46,11 @@ def test_randomisation(run):
     for report, test_loss in zip(names["reports"], names["test_losses"], strict=True):
         noise = 2 * 0.5 / 397**0.5  # two standard errors of the test loss, at most
         assert min(bound.value for name, bound in report.bounds.items() if "error" not in name) > test_loss - noise
-    assert names["reports"][0].bounds["estimated/linearized"].value < 1 == names["reports"][-1].bounds["estimated/linearized"].value
+    assert (
+        names["reports"][0].bounds["estimated/linearized"].value
+        < 1
+        == names["reports"][-1].bounds["estimated/linearized"].value
+    )
 
 
 def test_finetune_text(run):

@@ -15,11 +15,12 @@ from rademacher_torch.access.copying import is_out_of_memory
 from rademacher_torch.access.examples import Examples
 from rademacher_torch.access.guard import isolated
 from rademacher_torch.access.predict import adapter_help, default_predict
-from rademacher_torch.access.reader import Reader
+from rademacher_torch.access.reader import Reader, with_rows
 from rademacher_torch.losses import Loss, MarginLoss, MultiLabelError, SoftError, check_loss, per_example
 
 PROBE_SIZE = 32
 _SHAPE_ONLY = ("View", "Reshape", "Squeeze", "Unsqueeze", "Select", "Slice", "Permute", "Clone", "ToCopy", "Clamp")
+_AVERAGING = ("Mean", "Sum", "Stack", "Add", "Div")
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,10 @@ def check_finite(batch: Batch, targets: Tensor | None = None) -> None:
 def probe(reader: Reader, examples: Examples, live: nn.Module | None = None) -> tuple[Tensor, Any]:
     """Runs the first examples, checks how the model was read, and returns their outputs and targets."""
     batch, count = next(examples[:PROBE_SIZE].counted_batches(min(PROBE_SIZE, examples.batch_size)))
-    with _buffers_kept(live), isolated():
+    with buffers_kept(live), isolated():
         outputs, targets = _first_call(reader, batch, count)
+        if count > 2:  # outputs left over from the live model's last batch may fit one size by chance
+            _first_call(reader, *next(examples[: count - 1].counted_batches(count - 1)))
     if live is not None:
         own = {id(p) for p in live.parameters()}
         if any(id(getattr(node, "variable", None)) in own for node in graph_nodes(outputs)):
@@ -99,7 +102,11 @@ def check_logits(outputs: Tensor, class_dim: int | None, remedy: str) -> None:
         return
     # Small logits can lie in [0, 1] by chance, so ask what produced them.
     node = outputs.grad_fn
-    while node is not None and any(kind in node.name() for kind in _SHAPE_ONLY):
+    while (
+        node is not None
+        and any(kind in node.name() for kind in _SHAPE_ONLY + _AVERAGING)
+        and "Addmm" not in node.name()
+    ):
         node = node.next_functions[0][0]
     squashed = node is not None and node.name().startswith(("SigmoidBackward", "SoftmaxBackward"))
     if squashed or (class_dim is not None and len(values) > 1 and ((values.sum(class_dim) - 1).abs() < 1e-2).all()):
@@ -112,7 +119,7 @@ def check_logits(outputs: Tensor, class_dim: int | None, remedy: str) -> None:
 def _first_call(reader: Reader, batch: Batch, count: int) -> tuple[Tensor, Any]:
     try:
         with reader.precision():
-            result: Any = reader.predict(reader.model, reader.place(batch, copy=True))
+            result: Any = with_rows(reader.predict(reader.model, reader.place(batch, copy=True)), batch)
     except Exception as error:
         if is_out_of_memory(error):
             raise
@@ -131,17 +138,17 @@ def _first_call(reader: Reader, batch: Batch, count: int) -> tuple[Tensor, Any]:
     if outputs.dim() == 0 or len(outputs) != count:
         raise ValueError(
             f"The outputs {tuple(outputs.shape)} need one row for each of the {count} examples. Keep pixels and "
-            f"tokens in later dimensions. {adapter_help(batch)}"
+            f"tokens in later dimensions. Hooks that only store values do not run on the copy. {adapter_help(batch)}"
         )
     return outputs.to(torch.promote_types(outputs.dtype, torch.float32)), targets
 
 
 def _check_batch_mates(reader: Reader, batch: Batch, outputs: Tensor) -> None:
-    """Replaces the later examples by copies of the first. The shapes stay, so kernels and rounding do too."""
+    """Replaces the later examples by copies of another. The shapes stay, so kernels and rounding do too."""
     kept = len(outputs) // 2
     rows = torch.arange(len(outputs))
-    with isolated(), torch.no_grad():
-        again = reader(batches.select_rows(batch, rows * (rows < kept)))[0]
+    with isolated():
+        again = reader(batches.select_rows(batch, rows.clamp_max(kept - 1)))[0].detach()
     if again.shape != outputs.shape:  # the adapter pads to the longest example, so there is nothing to compare
         return
     rough = reader.dtype.itemsize < 4 or reader.precision is not Reader.FULL_PRECISION
@@ -180,8 +187,8 @@ def graph_nodes(outputs: Tensor) -> Iterator[Any]:
 
 
 @contextmanager
-def _buffers_kept(live: nn.Module | None) -> Iterator[None]:
-    """An adapter that wrongly calls the live model must not update its running statistics before it is refused."""
+def buffers_kept(live: nn.Module | None) -> Iterator[None]:
+    """Undoes what user code, run on the library's behalf, does to the live model's running statistics."""
     saved = [] if live is None else [(b, b.clone()) for b in live.buffers() if not b.is_inference() and not b.is_sparse]
     try:
         yield

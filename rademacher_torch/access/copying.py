@@ -4,8 +4,10 @@ import copy
 import dis
 import inspect
 import itertools
+import re
 import threading
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 from torch import Tensor, nn
@@ -68,9 +70,15 @@ def private_copy(model: nn.Module) -> nn.Module:
         if not weight.is_leaf:  # TorchScript copies by a differentiable clone
             weight.detach_().requires_grad_()
     private.eval()
-    for module in private.modules():
+    for original, module in zip(model.modules(), private.modules(), strict=True):
         _detach_from_original(module)
+        if (trainer := vars(original).get("_trainer")) is not None:  # forward may read the epoch, and must not log
+            vars(module).update(_trainer=trainer, log=_ignore, log_dict=_ignore)
     return private
+
+
+def _ignore(*args: Any, **kwargs: Any) -> None:
+    pass
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -94,11 +102,28 @@ def _only_observes(hook: Any) -> bool:
     code = hook.__code__
     if code.co_name == "<lambda>" and _RECORDING_CALLS & set(code.co_names):
         return True
+    if _writes_to_arguments(code):
+        return False
     for before, step in itertools.pairwise(dis.get_instructions(code)):
         returned = step if step.opname == "RETURN_CONST" else before
         if step.opname.startswith("RETURN_") and not (returned.opname.endswith("CONST") and returned.argval is None):
             return False
     return True
+
+
+def _writes_to_arguments(code: CodeType) -> bool:
+    """Finds ``output.mul_(mask)``, ``output *= mask`` and ``output[mask] = 0``."""
+    arguments = code.co_varnames[: code.co_argcount]
+    steps = [step for step in dis.get_instructions(code) if step.argval != "data"]
+    for first, second, third in zip(steps, steps[1:], steps[2:], strict=False):
+        loads_argument = second.opname.startswith("LOAD_FAST") and second.argval in arguments
+        if loads_argument and third.opname in ("LOAD_ATTR", "LOAD_METHOD") and re.fullmatch("[a-z].*_", third.argval):
+            return bool(third.argval != "requires_grad_")
+        if (first.argrepr.endswith("=") or first.opname.startswith("INPLACE")) and second.opname == "STORE_FAST":
+            return second.argval in arguments
+        if first.opname.endswith(("CONST", "SMALL_INT")) and loads_argument:
+            return any(step.opname == "STORE_SUBSCR" for step in steps)
+    return False
 
 
 def _detach_from_original(module: nn.Module) -> None:

@@ -11,7 +11,8 @@ from torch.utils import data as torch_data
 
 from rademacher_torch.access import batches
 from rademacher_torch.access.batches import Batch
-from rademacher_torch.access.datasets import WEIGHTED, DatasetSource, loader_rows, row_identities, unwrap_subsets
+from rademacher_torch.access.collating import DatasetSource
+from rademacher_torch.access.datasets import WEIGHTED, loader_rows, row_identities, unwrap_subsets
 from rademacher_torch.access.examples import BlockSource, Examples, TensorSource
 from rademacher_torch.access.guard import find_generators, isolated
 
@@ -25,7 +26,7 @@ def read_examples(
     data: Data,
     *,
     shuffle: torch.Generator | None = None,
-    limit: int | None = None,
+    only: Tensor | None = None,
     transform: Callable[[Batch], Batch] | None = None,
     cache: bool = False,
 ) -> Examples:
@@ -33,7 +34,7 @@ def read_examples(
 
     Args:
         shuffle: Puts them in a random order, so that every slice is a random sample.
-        limit: Keeps only the first rows, before shuffling.
+        only: The rows of a map-style dataset to keep.
         transform: Applied to each batch after collation.
         cache: Keeps collated batches in memory, up to ``CACHE_BYTES``.
     """
@@ -50,7 +51,7 @@ def read_examples(
         loader = torch_data.DataLoader(data, batch_size=DEFAULT_BATCH_SIZE)
     if is_stream(loader):
         return _from_stream(loader, shuffle, transform)
-    return _from_dataset(loader, shuffle, limit, transform, cache)
+    return _from_dataset(loader, shuffle, only, transform, cache)
 
 
 def is_stream(loader: Any) -> bool:
@@ -61,7 +62,8 @@ def is_stream(loader: Any) -> bool:
 
 
 def _is_list_of_examples(data: Any) -> bool:
-    return isinstance(data, list) and len(data) > 0 and isinstance(data[0], (tuple, Mapping))
+    is_list = isinstance(data, list) and len(data) > 0 and isinstance(data[0], (tuple, Mapping))
+    return is_list and _as_column(data) is data
 
 
 def _check_not_empty(count: int) -> None:
@@ -72,7 +74,9 @@ def _check_not_empty(count: int) -> None:
 def _as_column(column: Any) -> Any:
     """A Python list of numbers, or of rows of numbers, is one array and not a structure."""
     first = column
-    while isinstance(first, (list, range)) and len(first):
+    while isinstance(first, (list, range, tuple)) and len(first):
+        if isinstance(first, tuple) and not all(isinstance(item, (int, float, np.number)) for item in first):
+            return column
         first = first[0]
     is_numbers = isinstance(column, (list, range)) and (len(column) == 0 or isinstance(first, (int, float, np.number)))
     return np.asarray(column) if is_numbers else column
@@ -138,12 +142,12 @@ def _from_stream(
 def _from_dataset(
     loader: torch_data.DataLoader[Any],
     shuffle: torch.Generator | None,
-    limit: int | None,
+    only: Tensor | None,
     transform: Callable[[Batch], Batch] | None,
     cache: bool,
 ) -> Examples:
     rows, flaws = loader_rows(loader)
-    rows = rows[:limit]
+    rows = rows if only is None else only
     _check_not_empty(len(rows))
     identities = row_identities(loader.dataset, rows)
     firsts = torch.from_numpy(np.sort(np.unique(identities.numpy(), return_index=True)[1]))

@@ -15,7 +15,7 @@ _SEARCH_WIDTH = 64  # longer containers hold data, not generators
 
 def derive_seed(seed: int, *stream: int) -> int:
     """Independent seeds for different streams. 32 bits, since the CPU generator ignores the rest."""
-    return int(np.random.SeedSequence(seed % 2**64, spawn_key=stream).generate_state(1)[0])
+    return int(np.random.SeedSequence(int(seed) % 2**64, spawn_key=stream).generate_state(1)[0])
 
 
 def seeded(seed: int, *stream: int) -> torch.Generator:

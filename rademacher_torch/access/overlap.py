@@ -14,21 +14,28 @@ _FALSE_ALARMS = 1e-3
 
 
 def row_hashes(examples: Examples) -> Tensor:
-    """A hash of each example's largest part, which is its input and not its label or index."""
+    """A hash of each example's largest parts, which are its inputs and not its label or index."""
     hashes = [torch.empty(0, dtype=torch.long)]
     for batch, count in examples.counted_batches():
         parts = [leaf for leaf in leaves(batch) if isinstance(leaf, (Tensor, list, tuple)) and _has_rows(leaf, count)]
-        if not parts:
-            continue
-        part = max(parts, key=lambda leaf: leaf.numel() if isinstance(leaf, Tensor) else sum(map(len, leaf)))
-        if not isinstance(part, Tensor):
-            hashes.append(torch.tensor([zlib.crc32(text.encode()) << 20 | len(text) for text in part]))
-            continue
-        rows = part.reshape(count, -1).cpu()
-        bits = rows.float().contiguous().view(torch.int32) if rows.is_floating_point() else rows
-        factors = torch.randint(2**62, (bits.shape[1],), generator=torch.Generator().manual_seed(0)) | 1
-        hashes.append(bits.long().mul(factors).sum(1))
+        sizes = [part.numel() if isinstance(part, Tensor) else sum(map(len, part)) for part in parts]
+        largest = [_hash(part, seed) for seed, part in enumerate(parts) if sizes[seed] == max(sizes)]
+        hashes += [torch.stack(largest).sum(0)] if largest else []
     return torch.cat(hashes)
+
+
+def signature(examples: Examples | None) -> list[int]:
+    """Tells one sample from another, from its size and first examples."""
+    return [] if examples is None else [len(examples), *row_hashes(examples[:8]).tolist()]
+
+
+def _hash(part: Tensor | list[str] | tuple[str, ...], seed: int) -> Tensor:
+    if not isinstance(part, Tensor):
+        return torch.tensor([zlib.crc32(text.encode()) << 20 | len(text) for text in part])
+    rows = part.reshape(len(part), -1).cpu()
+    bits = rows.float().contiguous().view(torch.int32) if rows.is_floating_point() else rows
+    factors = torch.randint(2**62, (bits.shape[1],), generator=torch.Generator().manual_seed(seed)) | 1
+    return bits.long().mul(factors).sum(1)
 
 
 def _has_rows(leaf: Tensor | list[str] | tuple[str, ...], count: int) -> bool:

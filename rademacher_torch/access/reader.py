@@ -8,9 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rademacher_torch.access.batches import Batch, map_tensors
+from rademacher_torch.access.batches import Batch, map_tensors, row_count
 from rademacher_torch.access.copying import private_copy
 from rademacher_torch.access.predict import Predict, default_predict
+
+
+def with_rows(result: Any, batch: Batch) -> Any:
+    """Gives outputs and targets back the dimension that ``squeeze()`` takes from a batch of one."""
+    if row_count(batch) != 1 or not isinstance(result, (tuple, list)):
+        return result
+    return tuple(part[None] if isinstance(part, Tensor) and part.shape[:1] != (1,) else part for part in result)
 
 
 class Reader:
@@ -53,5 +60,5 @@ class Reader:
         """Outputs, in float32 or wider, and targets (None if the batch has none)."""
         # Copied, because a model may change its input in place, and the batch may be a view of the user's data.
         with self.precision():
-            outputs, targets = self.predict(self.model, self.place(batch, copy=True))
+            outputs, targets = with_rows(self.predict(self.model, self.place(batch, copy=True)), batch)
         return outputs.to(torch.promote_types(outputs.dtype, torch.float32)), targets

@@ -74,6 +74,14 @@ def match_start(model: nn.Module, start: Weights) -> dict[str, Tensor]:
     return matched
 
 
+def unfreeze_moved(model: nn.Module, start: Weights) -> None:
+    """In a private copy: weights that were trained, or averaged, belong to the class even if they are frozen now."""
+    matched = match_start(model, start)
+    for name, weight in model.named_parameters():
+        if name in matched and weight.is_floating_point() and not weight.requires_grad:
+            weight.requires_grad_(not torch.equal(weight, matched[name].to(weight)))
+
+
 def has_diverged(model: nn.Module) -> bool:
     return not all(weight.detach().sum(dtype=torch.float32).isfinite() for weight in model.parameters())
 

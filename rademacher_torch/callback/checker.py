@@ -82,7 +82,7 @@ class Checker:
 
     def check_validation_data(self, trainer: Any, reader: Reader, observation: Observation | None) -> None:
         if observation is not None:
-            observation.check(reader)
+            observation.check(reader, self.assessor.loss)
         module = trainer.lightning_module
         start = self.start or (snapshot(module) if trainer.sanity_checking else None)
         for val in self.sources.peek_validation(trainer):

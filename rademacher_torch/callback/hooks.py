@@ -2,6 +2,7 @@
 
 import copy
 import math
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
@@ -24,6 +25,7 @@ from rademacher_torch.callback.sources import Sources
 from rademacher_torch.functional.assessment import DEFAULT_CLASSES, Assessor
 from rademacher_torch.functional.ladder import Ladder
 from rademacher_torch.functional.report import Report
+from rademacher_torch.losses import ClippedSquaredError, MarginLoss
 
 STATE_VERSION = 1
 
@@ -57,7 +59,7 @@ class RademacherCallback(lightning_pytorch.Callback, pytorch_lightning.Callback)
         start: Any = None,
         train_data: Any = None,
         predict: Callable[..., Any] | None = None,
-        loss: Callable[..., Tensor] | None = None,
+        loss: MarginLoss | ClippedSquaredError | Callable[..., Any] | None = None,
         delta: float = 0.05,
         budget: float | None = 0.35,
         seed: int = 0,
@@ -83,8 +85,12 @@ class RademacherCallback(lightning_pytorch.Callback, pytorch_lightning.Callback)
         self._selection = Selection()
         self._steps = 0  # of training, since the last check
         self._train_is_checked = self._val_is_checked = self._has_just_resumed = False
+        self._fitted: weakref.ref[Any] | None = None  # another module has another start
         self._reader: Reader | None = None
         self._observation: Observation | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_fitted": None, "_reader": None, "_observation": None}
 
     @property
     def state_key(self) -> str:
@@ -98,6 +104,7 @@ class RademacherCallback(lightning_pytorch.Callback, pytorch_lightning.Callback)
             "start_independent": checker.start_independent,
             "start_gap": checker.assessor.start_gap,
             "ladders": {name: ladder.state_dict() for name, ladder in checker.assessor.ladders.items()},
+            "signatures": checker.assessor.signatures,
             "selection": asdict(self._selection),
             "steps": self._steps,
             "scalars": dict(self._publisher.scalars),
@@ -114,8 +121,11 @@ class RademacherCallback(lightning_pytorch.Callback, pytorch_lightning.Callback)
         if not self._start_was_given or _equal(checker.start, state_dict["start"]):
             checker.start, checker.assessor.start_gap = state_dict["start"], state_dict["start_gap"]
             checker.assessor.ladders = {name: Ladder.from_state(part) for name, part in state_dict["ladders"].items()}
+            checker.assessor.signatures = state_dict["signatures"]
             checker.start_independent &= self._start_was_given or state_dict["start_independent"]
-        self._selection, self._steps = Selection(**copy.deepcopy(state_dict["selection"])), state_dict["steps"]
+        if state_dict["selection"]["checks"] >= self._selection.checks:  # shares of delta are never spent twice
+            self._selection = Selection(**copy.deepcopy(state_dict["selection"]))
+        self._steps = state_dict["steps"]
         self._publisher.scalars = dict(state_dict["scalars"])
         self._publisher.batch_steps = dict(state_dict["batch_steps"])
         self._has_just_resumed = True
@@ -131,7 +141,14 @@ class RademacherCallback(lightning_pytorch.Callback, pytorch_lightning.Callback)
                 "weights. Train with DDP, or load a consolidated checkpoint and call generalization_report on it."
             )
         check_not_sharded(pl_module)
+        checker, is_fit = self._checker, stage == "fit"
+        checker.sources.begin_run(is_fit)
+        checker.assessor.task, self._publisher.scalars = None, {}
         self._train_is_checked = self._val_is_checked = False
+        if is_fit:
+            if self._fitted is not None and self._fitted() is not pl_module and not self._start_was_given:
+                checker.start, checker.assessor.start_gap, checker.assessor.ladders = None, None, {}
+            self._fitted = weakref.ref(pl_module)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.enable_validation:
@@ -213,7 +230,7 @@ class RademacherCallback(lightning_pytorch.Callback, pytorch_lightning.Callback)
         self._reader = self._observation = None
 
     def _checked_copy(self, trainer: Any) -> Reader:
-        """This round's weights. The first round also checks how they are read, and lays out the dashboard."""
+        """This round's weights. Up to the first real round, it checks how they are read and lays out the page."""
         reader, observation, self._reader, self._observation = self._reader, self._observation, None, None
         with team_of(trainer).together():
             reader = reader or self._checker.copy(trainer)
@@ -222,7 +239,7 @@ class RademacherCallback(lightning_pytorch.Callback, pytorch_lightning.Callback)
         if not self._val_is_checked:
             everyone = [each._publisher for each in trainer.callbacks if isinstance(each, RademacherCallback)]
             self._publisher.lay_out(trainer, everyone)
-            self._val_is_checked = True
+            self._val_is_checked = not trainer.sanity_checking  # averaged weights differ only after training
         return reader
 
 

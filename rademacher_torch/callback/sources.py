@@ -1,35 +1,23 @@
 """A Trainer's training and validation data as ``Examples``, without touching its loaders."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import DataLoader, SequentialSampler
 
 from rademacher_torch.access.batches import Batch, as_tensors, map_tensors, size_in_bytes
+from rademacher_torch.access.collating import CACHE_BYTES
 from rademacher_torch.access.data import Data, count_rows, from_batches, is_stream
-from rademacher_torch.access.datasets import CACHE_BYTES
 from rademacher_torch.access.examples import Examples
 from rademacher_torch.access.guard import seeded
-from rademacher_torch.access.overlap import row_hashes
+from rademacher_torch.access.overlap import row_hashes, signature
 from rademacher_torch.access.team import Team
+from rademacher_torch.callback.loaders import TRAIN, batch_limit, flatten, length_of, rows_in_use, transfer_hooks
 from rademacher_torch.functional.assessment import read_shuffled, validation_flaws
 
 TRUNCATED = "Only part of the validation set is used (limit_val_batches, fast_dev_run or a very long iterable)."
-REPEATS = "The iterable repeats examples."
-_TRAIN = -1  # validation loaders have their own numbers
-
-
-def flatten(loaders: Any) -> list[Any]:
-    """The loaders inside nested dicts and lists. A list of batches is one loader."""
-    if isinstance(loaders, Mapping):
-        return [loader for part in loaders.values() for loader in flatten(part)]
-    if isinstance(loaders, (list, tuple)) and all(isinstance(part, (DataLoader, list, Mapping)) for part in loaders):
-        parts = [loader for part in loaders for loader in flatten(part)]
-        if not any(isinstance(part, (Tensor, list)) for part in parts):
-            return parts
-    return [] if loaders is None else [loaders]
+REPEATS = "The iterable repeats examples. With several workers or ranks, give each its own share."
+_DISTINCT_SHARE = 0.9  # a few equal rows are chance
 
 
 class _Passing:
@@ -46,7 +34,7 @@ class _Passing:
 
 
 class Sources:
-    """Reads each dataset once, and again when the Trainer's loader holds another. All ranks get the same examples."""
+    """Keeps the examples that it has read for as long as the loaders hold the same. All ranks get the same examples."""
 
     def __init__(self, train_data: Data, seed: int) -> None:
         self._train_data, self._seed = train_data, seed
@@ -58,23 +46,28 @@ class Sources:
     def __getstate__(self) -> dict[str, Any]:
         return vars(Sources(self._train_data, self._seed))
 
+    def begin_run(self, is_fit: bool) -> None:
+        """A later ``validate`` still needs the last fit's training set."""
+        train = {} if is_fit else {number: known for number, known in self._known.items() if number == TRAIN}
+        self._known, self._passing, self._flaws, self._first_pass_is_over = train, {}, {}, False
+
     def note_train_batch(self, trainer: Any, batch: Batch) -> None:
         if self._train_data is None and not self._first_pass_is_over and is_stream(self._train_loader(trainer)):
-            self._passing.setdefault(_TRAIN, _Passing()).add(batch)
+            self._passing.setdefault(TRAIN, _Passing()).add(batch)
 
     def end_train_epoch(self) -> None:
-        self._first_pass_is_over = _TRAIN in self._passing
+        self._first_pass_is_over = TRAIN in self._passing
 
     def note_val_batch(self, trainer: Any, batch: Batch, number: int) -> None:
         if is_stream(flatten(trainer.val_dataloaders)[number]):
             self._passing.setdefault(number, _Passing()).add(batch)
 
     def begin_validation(self) -> None:
-        self._passing = {number: kept for number, kept in self._passing.items() if number == _TRAIN}
+        self._passing = {number: kept for number, kept in self._passing.items() if number == TRAIN}
 
     def peek_train(self, trainer: Any) -> Examples:
         """This rank's examples, once a training batch has passed. Nothing is remembered."""
-        train = self._local(trainer, _TRAIN)
+        train = self._local(trainer, TRAIN)
         assert train is not None
         return train
 
@@ -84,8 +77,8 @@ class Sources:
 
     def train(self, trainer: Any, team: Team) -> Examples | None:
         if self._train_data is None and trainer.train_dataloader is None:  # under validate
-            return self._known.get(_TRAIN, (None, None))[1]
-        return self._shared(trainer, _TRAIN, team)
+            return self._known.get(TRAIN, (None, None))[1]
+        return self._shared(trainer, TRAIN, team)
 
     def validation(self, trainer: Any, team: Team) -> list[Examples | None]:
         return [self._shared(trainer, number, team) for number in range(len(flatten(trainer.val_dataloaders)))]
@@ -107,29 +100,28 @@ class Sources:
         return loaders[0]
 
     def _loader(self, trainer: Any, number: int) -> Any:
-        return self._train_loader(trainer) if number == _TRAIN else flatten(trainer.val_dataloaders)[number]
+        return self._train_loader(trainer) if number == TRAIN else flatten(trainer.val_dataloaders)[number]
 
     def _shared(self, trainer: Any, number: int, team: Team) -> Examples | None:
-        key: Any = "given"
-        if number != _TRAIN or self._train_data is None:
-            loader, kept = self._loader(trainer, number), self._passing.get(number)
-            if is_stream(loader):
-                key = (kept, kept and len(kept.batches))
-            else:  # the dataset is kept alive, so that its id stays its own
-                key = (id(loader.dataset), len(loader.dataset), len(loader), _limit(trainer, loader, number))
-        is_known = number in self._known and self._known[number][0] == key
-        if not all(team.gather(is_known)):
-            examples = _join_ranks(self._local(trainer, number), team, self._seed)
-            if number == _TRAIN and number in self._passing and examples is not None:
-                # An endless iterable may go round the same examples, and n counts each once.
-                distinct = len(row_hashes(examples).unique())
-                examples = replace(examples[:distinct], flaws=(REPEATS,) * (distinct < len(examples)))
+        known, kept, local = self._known.get(number), self._passing.get(number), None
+        if kept is not None:
+            key: Any = (kept, len(kept.batches))
+        elif number == TRAIN and self._train_data is not None and known is not None:
+            key = known[0]
+        else:  # a sampler or a transform may have changed under the same dataset
+            local = self._local(trainer, number)
+            rows = None if local is None or local.identities is None else hash(local.identities.numpy().tobytes())
+            key = (signature(local), rows, local and local.flaws)
+        if not all(team.gather(known is not None and known[0] == key)):
+            examples = _join_ranks(local or self._local(trainer, number), team, self._seed)
+            if any(team.gather(kept is not None)) and examples is not None:
+                examples = _without_repeats(examples, is_training=number == TRAIN)
             self._known[number] = (key, examples)
         return self._known[number][1]
 
     def _local(self, trainer: Any, number: int) -> Examples | None:
-        transform = _transfer_hooks(trainer, max(number, 0))
-        if number == _TRAIN and self._train_data is not None:
+        transform = transfer_hooks(trainer, max(number, 0))
+        if number == TRAIN and self._train_data is not None:
             examples = read_shuffled(self._train_data, self._seed, 0, transform=transform)
             if transform is None or not isinstance(self._train_data, tuple):
                 return examples
@@ -140,61 +132,25 @@ class Sources:
                 return None
             examples = from_batches(as_tensors(kept.batches), seeded(self._seed, 2, number + 1))
             examples = replace(examples, is_partial=True)
-            is_cut = number != _TRAIN and (
-                kept.room < 0 or len(kept.batches) >= _batch_limit(trainer, number) != _length(loader)
+            is_cut = number != TRAIN and (
+                kept.room < 0 or len(kept.batches) >= batch_limit(trainer, number) != length_of(loader)
             )
         else:
-            limit = _limit(trainer, loader, number)
             if not len(loader.dataset):
                 return None
-            examples = read_shuffled(loader, self._seed, number + 1, limit=limit, transform=transform)
-            is_cut = number != _TRAIN and len(loader) > _batch_limit(trainer, number)
+            examples = read_shuffled(
+                loader, self._seed, number + 1, only=rows_in_use(trainer, loader, number), transform=transform
+            )
+            is_cut = number != TRAIN and length_of(loader) > batch_limit(trainer, number)
         return replace(examples, flaws=(*examples.flaws, TRUNCATED)) if is_cut else examples
 
 
-def _length(loader: Any) -> float:
-    try:
-        return len(loader)
-    except (TypeError, NotImplementedError):
-        return float("inf")
-
-
-def _batch_limit(trainer: Any, number: int) -> float:
-    if number == _TRAIN:
-        return float(trainer.num_training_batches)
-    limits = trainer.num_val_batches
-    return float(limits[number] if isinstance(limits, list) else limits)
-
-
-def _limit(trainer: Any, loader: Any, number: int) -> int | None:
-    """How many of the first rows the Trainer uses. A shuffled training loader reaches all of them in time."""
-    batches = min(len(loader), _batch_limit(trainer, number))
-    in_order = isinstance(loader.sampler, SequentialSampler) or getattr(loader.sampler, "shuffle", True) is False
-    if (number == _TRAIN and not in_order) or (batches == len(loader) and (number != _TRAIN or not loader.drop_last)):
-        return None
-    size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
-    ranks = getattr(loader.sampler, "num_replicas", 1)
-    return None if size is None else max(1, int(batches * size * ranks))
-
-
-def _transfer_hooks(trainer: Any, number: int) -> Callable[[Batch], Batch] | None:
-    """What Lightning does to a batch before the step, if the user has overridden any of it."""
-
-    def overriding(hook: str) -> list[Any]:
-        owners = (owner for owner in (trainer.datamodule, trainer.lightning_module) if owner is not None)
-        return [owner for owner in owners if not getattr(owner, hook).__qualname__.startswith("DataHooks.")]
-
-    before = overriding("on_before_batch_transfer")
-    if not (before or overriding("transfer_batch_to_device") or overriding("on_after_batch_transfer")):
-        return None
-
-    def transform(batch: Batch) -> Batch:
-        batch = trainer.precision_plugin.convert_input(map_tensors(Tensor.clone, batch))
-        batch = before[0].on_before_batch_transfer(batch, number) if before else batch
-        return trainer.strategy.batch_to_device(batch, dataloader_idx=number)
-
-    transform.owners = [trainer.datamodule, trainer.lightning_module]  # type: ignore[attr-defined]  # of generators
-    return transform
+def _without_repeats(examples: Examples, is_training: bool) -> Examples:
+    """An iterable may go round the same examples, or give each worker all of them. ``n`` counts each once."""
+    distinct = len(row_hashes(examples).unique())
+    if is_training and distinct < len(examples):
+        return replace(examples[:distinct], flaws=(*examples.flaws, REPEATS))
+    return replace(examples, flaws=examples.flaws + (REPEATS,) * (distinct <= _DISTINCT_SHARE * len(examples)))
 
 
 def _join_ranks(examples: Examples | None, team: Team, seed: int) -> Examples | None:

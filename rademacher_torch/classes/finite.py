@@ -51,6 +51,7 @@ class FiniteClass:
     def restrict(self, sample: Sample) -> Restriction:
         m = len(sample)
         outputs, targets = self._evaluate(sample)
+        outputs = outputs if outputs.is_floating_point() else outputs.float()
         if not (outputs.sum().isfinite() or outputs.isfinite().all()):
             raise ValueError("A function of the class gave NaN or infinity. Remove it, or the inputs that cause it.")
         subject: Subject = "loss"
@@ -114,6 +115,11 @@ def _losses(sample: Sample, outputs: Tensor, targets: Tensor) -> Tensor:
     count, m = outputs.shape[:2]
     outputs = outputs.flatten(0, 1).to(torch.promote_types(outputs.dtype, torch.float32))
     hard = outputs.numel() == count * m and bool(((outputs == 0) | (outputs == 1)).all() | (outputs.abs() == 1).all())
+    if sample.loss is None and not hard and ((outputs >= 0) & (outputs <= 1)).all():
+        raise ValueError(
+            "All outputs lie in [0, 1], so they may be probabilities. Say which: "
+            "loss=SoftError(from_logits=False) for probabilities, or loss=SoftError() for logits."
+        )
     loss = sample.loss or (ZeroOne() if hard else SoftError())
     if isinstance(loss, MarginLoss) and loss.from_logits:
         outputs = outputs.masked_fill(outputs == 0, -1) if hard else outputs

@@ -25,7 +25,7 @@ from rademacher_torch.losses import MarginLoss, SoftError
 from rademacher_torch.results import Subject
 
 _DEFAULT_WORK = 4e11  # for all draws: a few seconds on one core
-_DEFAULT_PASSES = 400  # over the sample for each draw, where that is more
+_DEFAULT_STEPS, _DEFAULT_PASSES = 300, 30  # for each draw, where that is more: on 512 examples, and on all
 
 
 class ModelClass:
@@ -119,10 +119,11 @@ class ModelClass:
         check_finite_weights(reader.model)
         plan = self.plan(reader, ball, sample)
         objective, m = plan.objective, len(sample)
+        least_work = max(_DEFAULT_STEPS * plan.cost.gradient(min(m, 512)), _DEFAULT_PASSES * plan.cost.gradient(m))
         verdicts = []
 
         def suprema(noise: Tensor) -> Tensor:
-            work = self.effort * max(_DEFAULT_WORK / len(noise), _DEFAULT_PASSES * plan.cost.gradient(m))
+            work = self.effort * max(_DEFAULT_WORK / len(noise), least_work)
             gains, converged = within_memory(
                 plan.cost,
                 lambda cost: fit(

@@ -38,6 +38,8 @@ class Sample:
     @cached_property
     def _columns(self) -> tuple[Any, Any]:
         batch, *rest = self.examples.batches(len(self))
+        if isinstance(batch, (tuple, list)) and len(batch) == 1 and isinstance(batch[0], Tensor):
+            batch = batch[0]
         is_pair = isinstance(batch, (tuple, list)) and len(batch) == 2 and not isinstance(batch[0], str)
         if rest or (self.supervised and not is_pair):
             raise ValueError(

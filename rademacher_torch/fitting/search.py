@@ -60,7 +60,9 @@ class Search:
             self.progress = self._begin()
         else:  # buffers may have moved since, so the value is taken again
             shifts = {name: shift.to(problem.own[name], copy=True) for name, shift in progress.shifts.items()}
-            self.progress = replace(progress, shifts=shifts, values=problem.values(shifts), stalls=progress.stalls.clone())
+            self.progress = replace(
+                progress, shifts=shifts, values=problem.values(shifts), stalls=progress.stalls.clone()
+            )
 
     @property
     def gains(self) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rademacher_torch.access.batches import Batch, map_tensors
 from rademacher_torch.access.copying import is_out_of_memory
-from rademacher_torch.access.reader import Reader
+from rademacher_torch.access.reader import Reader, with_rows
 from rademacher_torch.access.weights import Weights, trainable
 
 Stack = dict[str, Tensor]  # weights by name, with a leading dimension of draws
@@ -53,7 +53,7 @@ class StackedModel:
                 as_images = mode.channels_last and weight.dim() == 4
                 slots[key] = weight.to(memory_format=torch.channels_last) if as_images else weight
             with torch.autocast("cpu", torch.bfloat16, enabled=mode.bfloat16, cache_enabled=False):
-                outputs, targets = self.reader.predict(self.reader.model, batch)
+                outputs, targets = with_rows(self.reader.predict(self.reader.model, batch), batch)
         finally:
             for slots, key, _, original in self._slots:
                 slots[key] = original

@@ -12,11 +12,11 @@ from rademacher_torch.access.cost import Cost, measure_cost, within_memory
 from rademacher_torch.access.data import Data, read_examples
 from rademacher_torch.access.examples import Examples
 from rademacher_torch.access.guard import derive_seed, isolated, seeded
-from rademacher_torch.access.overlap import find_overlap
+from rademacher_torch.access.overlap import find_overlap, signature
 from rademacher_torch.access.predict import Predict
 from rademacher_torch.access.reader import Reader
 from rademacher_torch.access.team import SOLO, Team
-from rademacher_torch.access.weights import Weights, has_diverged, match_start
+from rademacher_torch.access.weights import Weights, has_diverged, match_start, unfreeze_moved
 from rademacher_torch.arguments import check_count, check_delta, check_positive
 from rademacher_torch.bounds import holdout_error_bound, holdout_loss_bound
 from rademacher_torch.classes.model import ModelClass
@@ -34,7 +34,7 @@ from rademacher_torch.risk import measure_risk
 DEFAULT_CLASSES: Mapping[str, ClassMaker] = {"fitted": ModelClass.around, "linearized": LinearizedClass}
 
 WORK_FLOOR = 2e10  # a few tenths of a second
-_SMALL_RUN_FLOOR = 8e10
+_SMALL_RUN_FLOOR = 6e10
 _SMALL_EPOCH, _FEW_BATCHES = 3e10, 32  # up to these, every validation batch is fitted
 _FEWEST_TRAINING_ROWS = 8192
 _RISK_SHARE = 0.1  # of the work, for the training loss
@@ -52,6 +52,7 @@ class Assessor:
     task: Task | None = None
     start_gap: float | None = None
     ladders: dict[str, Ladder] = field(default_factory=dict)
+    signatures: list[list[int]] = field(default_factory=lambda: [[], []])  # of the training and validation data
 
     def __post_init__(self) -> None:
         self.delta = check_delta(self.delta)
@@ -86,6 +87,8 @@ class Assessor:
         team: Team = SOLO,
     ) -> Report:
         """Losses and estimated bounds. Call it under ``isolated``, after ``check_first_batch``."""
+        if start is not None:
+            unfreeze_moved(reader.model, start)
         wide = reader.widened()
 
         def attempt(cost: Cost) -> Report:
@@ -94,6 +97,7 @@ class Assessor:
 
         with team.together():
             cost = measure_cost(wide, val)
+            self._forget_other_data(train, val)
         return within_memory(cost, attempt)
 
     def add_holdout(self, report: Report, flaws: tuple[str, ...], log_candidates: float) -> None:
@@ -112,6 +116,13 @@ class Assessor:
             report.withheld |= dict.fromkeys(bounds, " ".join(flaws))
         else:
             report.bounds |= bounds
+
+    def _forget_other_data(self, train: Examples | None, val: Examples) -> None:
+        before, self.signatures = self.signatures, [signature(train) or self.signatures[0], signature(val)]
+        if self.signatures[0] != before[0]:
+            self.start_gap, self.ladders = None, {}
+        for ladder in self.ladders.values() if self.signatures[1] != before[1] else ():
+            ladder.batches = {}
 
     def _make_classes(self, model: nn.Module, start: Weights | None) -> dict[str, FunctionClass]:
         classes = {}

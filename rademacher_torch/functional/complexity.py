@@ -50,7 +50,9 @@ def rademacher_complexity(
     """
     cls = as_class(cls)
     with isolated(derive_seed(seed)):
-        sample = Sample(read_inputs(cls, x, y), y is not None or loss is not None, loss, predict, seed)
+        sample = Sample(
+            read_inputs(cls, x, y, loss is not None), y is not None or loss is not None, loss, predict, seed
+        )
         return estimate(cls, sample, draws, signs)
 
 
@@ -88,16 +90,20 @@ def as_class(cls: FunctionClass | nn.Module) -> FunctionClass:
     )
 
 
-def read_inputs(cls: FunctionClass, x: Data, y: Any, shuffle: torch.Generator | None = None) -> Examples:
+def read_inputs(
+    cls: FunctionClass, x: Data, y: Any, has_targets: bool, shuffle: torch.Generator | None = None
+) -> Examples:
     if x is None and isinstance(cls, FiniteClass) and cls.values is not None:
         x = torch.arange(cls.values.shape[1])
+    if isinstance(x, list) and x and all(isinstance(row, Tensor) and row.shape == x[0].shape for row in x):
+        x = x if y is None and has_targets else torch.stack(x)
     return read_examples(x, shuffle=shuffle) if y is None else from_batch((x, y), shuffle)
 
 
 def estimate(cls: FunctionClass, sample: Sample, draws: int | None = None, signs: Any = None) -> Estimate:
     """Call it under ``isolated``."""
     check_loss(sample.loss)
-    check_draws(draws)
+    draws = check_draws(draws)
     m = len(sample)
     given = None if signs is None else _checked_signs(signs, m, draws)
     restriction = cls.restrict(sample)
@@ -142,9 +148,10 @@ def standard_error(suprema: Tensor, ceiling: float, m: int) -> float:
     return ceiling / math.sqrt(m) if ceiling < math.inf else float(suprema.abs().sum())
 
 
-def check_draws(draws: int | None) -> None:
+def check_draws(draws: int | None) -> int | None:
     if draws is not None and check_count("draws", draws) > MOST_DRAWS:
         raise ValueError(f"draws is limited to {MOST_DRAWS:,}, got {draws:,}. A few hundred are usually enough.")
+    return None if draws is None else int(draws)
 
 
 def _block_size(m: int) -> int:

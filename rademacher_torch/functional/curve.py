@@ -60,7 +60,7 @@ def complexity_curve(
     if isinstance(cls, FiniteClass) and cls.values is not None:
         raise ValueError("FiniteClass.from_values describes one sample. For a curve, build the class from callables.")
     with isolated(derive_seed(seed)):
-        examples = read_inputs(cls, x, y, shuffle=seeded(seed, 1))
+        examples = read_inputs(cls, x, y, loss is not None, shuffle=seeded(seed, 1))
         n = len(examples)
         if sizes is None:
             sizes = ladder_sizes(min(examples.batch_size, max(2, n // 16)), n)

@@ -24,10 +24,11 @@ from rademacher_torch.fitting.search import MEMORIZED
 from rademacher_torch.functional.complexity import estimate
 from rademacher_torch.functional.curve import Curve
 from rademacher_torch.functional.ladder import Climb, Ladder
-from rademacher_torch.functional.report import Report
+from rademacher_torch.functional.report import TRAINING_LOSS, Report
 from rademacher_torch.linearized import LinearizedClass, linearized_complexity
 from rademacher_torch.pooling import pooled
 from rademacher_torch.results import Bound, Estimate
+from rademacher_torch.risk import Risk
 
 ClassMaker = Callable[[Any, Any], Any]  # of the model and the start
 
@@ -80,7 +81,7 @@ def add_bound(report: Report, name: str, complexity: Estimate, flaw: str | None,
     if report.train is None or report.n is None:
         return
     if flaw is None:
-        bound = _bound(report.train.loss, report.train.examples, report.n, complexity, check)
+        bound = _bound(report.train, report.n, complexity, check)
         at_least = 1 - formulas.kl_inverse(1 - report.val.loss, -math.log(check.delta) / report.val.examples)
         if at_least > bound.value:
             flaw = (
@@ -93,11 +94,12 @@ def add_bound(report: Report, name: str, complexity: Estimate, flaw: str | None,
             bound = replace(bound, notes=(f"The terms add up to {sum(bound.terms.values()):.3g}.", *bound.notes))
     if flaw is not None:
         complexity = replace(complexity, value=LOSS_CEILING, stderr=0.0, converged=False)
-        bound = replace(_bound(report.train.loss, report.train.examples, report.n, complexity, check), notes=(flaw,))
+        bound = replace(_bound(report.train, report.n, complexity, check), notes=(flaw,))
     report.complexities[name], report.bounds[f"estimated/{name}"] = complexity, bound
 
 
-def _bound(loss: float, measured: int, n: int, complexity: Estimate, check: Check) -> Bound:
+def _bound(train: Risk, n: int, complexity: Estimate, check: Check) -> Bound:
+    loss, measured = train.loss, train.examples + train.unlabelled
     delta = check.delta if measured == n else check.delta / 2
     if complexity.method == "linearized":  # it stands for the expectation on n examples
         bound = generalization_bound(loss, complexity.value, n, delta=delta, empirical=False)
@@ -107,6 +109,8 @@ def _bound(loss: float, measured: int, n: int, complexity: Estimate, check: Chec
     terms = dict(bound.terms)
     if measured < n:
         terms["confidence"] += formulas.hoeffding_term(measured, delta)
+    for term in terms.keys() - {TRAINING_LOSS}:  # examples without a label dilute these, and not the loss
+        terms[term] *= measured / train.examples
     if check.start_gap > 0:
         terms["gap at the start"] = check.start_gap
     return replace(bound, terms=terms, delta=check.delta)

@@ -31,7 +31,7 @@ _RENEW = 1.1  # a larger ball is fitted anew once the class is this close to its
 _PAIRED_UP_TO = 1024
 _USEFUL = 0.15  # the highest complexity worth settling before a larger sample is tried
 _DOUBLINGS_AHEAD = 3
-_FEWEST_CYCLES, _CYCLES_IN_SMALL_RUNS = 3, 5  # for a batch
+_FEWEST_CYCLES, _CYCLES_IN_SMALL_RUNS = 3, 4  # for a batch
 _CREDIT = 8  # checks' worth of work that a batch may borrow, so that the first check has a value
 
 
@@ -134,7 +134,9 @@ class Climb:
                 known.update(fits)
                 ladder.batch_savings -= 0.0 if every else sum(fit.work for fit in fits.values())
         current = [known[n] for n, batch in enumerate(batches) if self._holds(known.get(n), len(batch))]
-        self._ladder.memorized = max([self._ladder.memorized, *(fit.size for fit in current if fit.at_ceiling)])
+        self._ladder.memorized = max(
+            [self._ladder.memorized, *(fit.size for fit in current if fit.at_ceiling and fit.size == len(batches[0]))]
+        )
         return [fit.estimate() for fit in current]
 
     def climb(self, train: Examples, batch_size: int, grant: float) -> Curve:
@@ -147,7 +149,9 @@ class Climb:
             if is_outgrown or pending.size not in sizes or pending.radii.keys() != self._ball.radii.keys():
                 ladder.pending = ladder.progress = None
         finished: set[int] = set()
-        while (fit := ladder.pending or self._next_fit(sizes, grant, finished)) and self._advance(fit, train, grant < math.inf):
+        while (fit := ladder.pending or self._next_fit(sizes, grant, finished)) and self._advance(
+            fit, train, grant < math.inf
+        ):
             ladder.rungs[fit.size] = fit
             finished |= {fit.size} if self._holds(fit, fit.size) else set()
             if fit.at_ceiling and not fit.enlarged:
