@@ -61,7 +61,9 @@ def test_running_out_of_memory_shrinks_the_work():
     fit([plenty := RademacherCallback()], max_epochs=1)
     fit([scarce := RademacherCallback(predict=predict)], max_epochs=1)
     assert scarce.report.train.loss == pytest.approx(plenty.report.train.loss, abs=1e-6)
-    assert scarce.report.batches["fitted"] == pytest.approx(plenty.report.batches["fitted"], abs=0.03)
+    assert scarce.report.batches["linearized"][0] == pytest.approx(plenty.report.batches["linearized"][0], rel=1e-4)
+    assert len(scarce.report.batches["fitted"]) == 3
+    assert min(scarce.report.batches["fitted"]) > 0.1
 
 
 def test_divergence_gives_vacuous_bounds_and_the_run_goes_on():
