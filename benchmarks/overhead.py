@@ -1,10 +1,10 @@
 """What the callback adds to ten epochs on Fashion-MNIST, and a run in which the fitted bound is informative."""
 
 import logging
-import statistics
 import tempfile
 import warnings
 from collections.abc import Callable
+from typing import Any
 
 import lightning as L
 import torch
@@ -53,19 +53,32 @@ def train(
     return module
 
 
+class TimedCallback(RademacherCallback):
+    """Adds up the time in its own hooks. Separate runs with and without it differ more by the machine's drift."""
+
+    seconds = 0.0
+
+    def __getattribute__(self, name: str) -> Any:
+        found = super().__getattribute__(name)
+        if not (name.startswith("on_") and name in vars(RademacherCallback)):
+            return found
+
+        def hook(*args: Any, **kwargs: Any) -> None:
+            self.seconds += timed(lambda: found(*args, **kwargs))[1]
+
+        return hook
+
+
 def overhead() -> None:
     x, y = images()
-    variants = {
-        "without": list,
-        "default": lambda: [RademacherCallback(verbose=False)],
-        "linearized": lambda: [RademacherCallback({"linearized": LinearizedClass}, verbose=False)],
-    }
     train(lambda: mlp(784, 10), x[:600], y[:600], [], 1)  # imports
-    print("| model | without, s | default | `linearized` alone |\n|---|---|---|---|")
-    for name, build, repeats in (("MLP 784-128-10", lambda: mlp(784, 128, 10), 3), ("CNN", cnn, 1)):
-        runs = [[timed(lambda: train(build, x, y, make()))[1] for make in variants.values()] for _ in range(repeats)]
-        plain, default, linearized = map(statistics.median, zip(*runs, strict=True))
-        print(f"| {name} | {plain:.1f} | {default / plain:.2f}x | {linearized / plain:.2f}x |", flush=True)
+    print("| model | classes | training, s | callback, s | ratio |\n|---|---|---|---|---|")
+    for name, build in (("MLP 784-128-10", lambda: mlp(784, 128, 10)), ("CNN", cnn)):
+        for label, classes in (("default", None), ("`linearized` alone", {"linearized": LinearizedClass})):
+            callback = TimedCallback(classes, verbose=False)
+            _, total = timed(lambda: train(build, x, y, [callback]))
+            rest = total - callback.seconds
+            print(f"| {name} | {label} | {rest:.1f} | {callback.seconds:.1f} | {total / rest:.2f}x |", flush=True)
 
 
 def informative() -> None:

@@ -70,7 +70,8 @@ class Search:
 
     @property
     def converged(self) -> bool:
-        return not self._active().numel()
+        """Also where a draw could still climb, but is too near the ceiling for that to matter."""
+        return bool((self.gains[self._active()] >= MEMORIZED * self._objective.ceiling).all())
 
     @property
     def exhausted(self) -> bool:
