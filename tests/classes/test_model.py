@@ -61,9 +61,7 @@ def own_brier(outputs, targets):
 
 
 @pytest.mark.parametrize("radius", [None, 30.0])
-@pytest.mark.parametrize(
-    "loss", [ZeroOne(), SoftError(), Ramp(2.0), ClippedCrossEntropy(3.0), own_error, own_brier], ids=str
-)
+@pytest.mark.parametrize("loss", [ZeroOne(), SoftError(), Ramp(2.0), ClippedCrossEntropy(3.0), own_error, own_brier])
 def test_every_classification_loss_reaches_its_ceiling(loss, radius):
     estimate = rademacher_complexity(
         ModelClass(wide(3), radius), torch.randn(40, 8), torch.randint(3, (40,)), loss=loss
