@@ -81,9 +81,10 @@ class RademacherComplexity(Metric):
         check_draws(draws)
         self._subject = _Subject(as_class(cls), loss=loss, draws=draws, predict=predict)
         self._seed, self._batches = seed, 0
-        self.add_state("pool", _pack(Pool()), dist_reduce_fx=_merge)
-        # A MetricCollection merges metrics for good if their states are equal after one batch.
+        # A MetricCollection merges metrics for good if their states are equal after one batch. Older versions
+        # compare only the first state.
         self.add_state("identity", torch.tensor(list(uuid.uuid4().bytes)), dist_reduce_fx="max")
+        self.add_state("pool", _pack(Pool()), dist_reduce_fx=_merge)
 
     def update(self, x: Data, y: Any = None, signs: Any = None) -> None:
         """Measures one batch. With ``y``, the complexity is that of the loss class."""

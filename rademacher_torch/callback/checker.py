@@ -117,7 +117,7 @@ class Checker:
                 if other is not None:
                     extra = Report(report.task, measure_risk(reader, task, other, measure_cost(reader, other), team))
                     self.assessor.add_holdout(extra, self.sources.flaws(number, train, other), log_candidates)
-                    scalars |= {f"{tag}/dataloader_idx_{number}": value for tag, value in extra.scalars().items()}
+                    scalars |= {f"{tag}_dataloader_idx_{number}": value for tag, value in extra.scalars().items()}
         return report, scalars
 
     def expected_tags(self) -> list[str]:

@@ -131,8 +131,8 @@ def test_several_validation_loaders():
     other = Plain.dataset(24, 7)
     callback, scalars, module = run_twice(data=lambda: (loaders()[0], [loaders()[1], DataLoader(other, 7)]))
     check_numbers(callback, scalars, module, TRAIN_SET, VAL_SET)
-    assert scalars["risk/val/dataloader_idx_1"] == pytest.approx(true_loss(module, other), abs=1e-5)
-    assert scalars["bound/certified/holdout_loss/dataloader_idx_1"] > true_loss(module, other)
+    assert scalars["risk/val_dataloader_idx_1"] == pytest.approx(true_loss(module, other), abs=1e-5)
+    assert scalars["bound/certified/holdout_loss_dataloader_idx_1"] > true_loss(module, other)
 
 
 @pytest.mark.skipif(not hasattr(L.callbacks, "WeightAveraging"), reason="Lightning 2.6 added it")
@@ -160,8 +160,12 @@ def test_the_other_namespace():
 
 
 def test_a_compiled_module():
+    class Silent(Plain):
+        def validation_step(self, batch, batch_idx):  # older versions of torch cannot compile self.log
+            return self.losses(batch).mean()
+
     def compiled():
-        return torch.compile(Plain(), backend="eager")
+        return torch.compile(Silent(), backend="eager")
 
     compiled.options, compiled.dataset = {}, Plain.dataset
     callback, scalars, module = run_twice(compiled)
