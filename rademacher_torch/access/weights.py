@@ -1,6 +1,6 @@
 """Weights by name, and the checks on a ``start``."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -87,5 +87,10 @@ def has_diverged(model: nn.Module) -> bool:
 
 
 def check_finite_weights(model: nn.Module) -> None:
-    if has_diverged(model):
-        raise ValueError("The weights contain NaN or infinity: training diverged. Use an earlier checkpoint.")
+    if broken := [name for name, weight in model.named_parameters() if not weight.isfinite().all()]:
+        raise ValueError(f"Training diverged: NaN or infinity in {listed(broken)}. Use an earlier checkpoint.")
+
+
+def listed(names: Iterable[str]) -> str:
+    ordered = sorted(names)
+    return ", ".join(ordered[:4]) + (f" and {len(ordered) - 4} more" if len(ordered) > 4 else "")

@@ -1,6 +1,6 @@
 """The conditions that both certificates put on the data, the outputs and the start."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from rademacher_torch.access.examples import Examples
 from rademacher_torch.access.guard import seeded
 from rademacher_torch.access.predict import adapter_help
 from rademacher_torch.access.reader import Reader
-from rademacher_torch.access.weights import Weights, match_start, named_tensors
+from rademacher_torch.access.weights import Weights, listed, match_start, named_tensors
 from rademacher_torch.targets import find_class_dim
 
 INDEPENDENT_START = "The start was chosen without these examples."
@@ -54,11 +54,6 @@ def check_data_if_not_finite(outputs: Tensor, batch: Batch) -> None:
     """Bad data is refused. A model's own overflow only counts as an error."""
     if not outputs.isfinite().all():
         check_finite(batch)
-
-
-def check_finite_weights(model: nn.Module) -> None:
-    if broken := [name for name, weight in model.named_parameters() if not weight.isfinite().all()]:
-        raise ValueError(f"Training diverged: NaN or infinity in {listed(broken)}. Certify an earlier checkpoint.")
 
 
 def checked_start(model: nn.Module, start: Weights, start_independent: bool) -> tuple[dict[str, Tensor], set[str]]:
@@ -103,8 +98,3 @@ def frozen_names(model: nn.Module) -> set[str]:
 def overwrite(tensors: Mapping[str, Tensor], values: Weights) -> None:
     for name, tensor in tensors.items():
         tensor.copy_(values[name])
-
-
-def listed(names: Iterable[str]) -> str:
-    ordered = sorted(names)
-    return ", ".join(ordered[:4]) + (f" and {len(ordered) - 4} more" if len(ordered) > 4 else "")

@@ -14,7 +14,7 @@ from rademacher_torch.access.examples import Examples
 from rademacher_torch.access.guard import isolated
 from rademacher_torch.access.predict import Predict
 from rademacher_torch.access.reader import Reader
-from rademacher_torch.access.weights import Weights, named_tensors, trainable
+from rademacher_torch.access.weights import Weights, check_finite_weights, listed, named_tensors, trainable
 from rademacher_torch.arguments import check_delta
 from rademacher_torch.certificates import conditions
 from rademacher_torch.certificates.chain import Chain
@@ -65,7 +65,7 @@ def certify(
     delta = check_delta(delta)
     with isolated():
         reader = Reader(model, predict).widened()
-        conditions.check_finite_weights(reader.model)
+        check_finite_weights(reader.model)
         initial, changed = (None, set()) if start is None else conditions.checked_start(model, start, start_independent)
         examples = conditions.read_sample(data)
         class_dim = conditions.check_classifier(reader, examples, model)
@@ -77,7 +77,7 @@ def certify(
         network = Network(first.chain)
         if start is None and (frozen := first.trained & conditions.frozen_names(reader.model)):
             raise ValueError(
-                f"The outputs depend on frozen weights ({conditions.listed(frozen)}). To certify a head on frozen "
+                f"The outputs depend on frozen weights ({listed(frozen)}). To certify a head on frozen "
                 "features pass start, the state dict from before training, and start_independent=True."
             )
         if first.outputs[0].numel() != (1 if class_dim is None else network.classes) or first.outputs.dim() > 2:

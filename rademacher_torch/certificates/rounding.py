@@ -12,7 +12,7 @@ from rademacher_torch.access.examples import Examples
 from rademacher_torch.access.guard import isolated
 from rademacher_torch.access.predict import Predict
 from rademacher_torch.access.reader import Reader
-from rademacher_torch.access.weights import Weights, named_tensors
+from rademacher_torch.access.weights import Weights, check_finite_weights, named_tensors
 from rademacher_torch.arguments import check_count, check_delta
 from rademacher_torch.bounds import finite_class_bound
 from rademacher_torch.certificates import conditions
@@ -60,7 +60,7 @@ def certify_rounded(
     delta = check_delta(delta)
     with isolated():
         reader = Reader(model, predict).widened()
-        conditions.check_finite_weights(reader.model)
+        check_finite_weights(reader.model)
         initial, changed = conditions.checked_start(model, start, start_independent)
         examples = conditions.read_sample(data, cache=True)
         steps = min(len(examples), MOST_DEFAULT_STEPS) if steps is None else check_count("steps", steps, 0)

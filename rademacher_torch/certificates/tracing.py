@@ -16,8 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rademacher_torch.access.batches import Batch
 from rademacher_torch.access.reader import Reader
+from rademacher_torch.access.weights import listed
 from rademacher_torch.certificates.chain import ACTIVATION_POSITIONS, Chain, fills_storage
-from rademacher_torch.certificates.conditions import listed, run_batch
+from rademacher_torch.certificates.conditions import run_batch
 
 COVERAGE = (
     "certify covers linear models, fully connected ReLU networks, and either as a head on frozen features (pass start "

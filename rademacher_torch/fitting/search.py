@@ -17,7 +17,7 @@ from rademacher_torch.fitting.steps import Stepper
 
 MEMORIZED = 0.99  # of the ceiling
 _CEILING = 0.9995
-_PLATEAU = 0.006  # of the ceiling, gained by a cycle twice as long as the last
+_PLATEAU = 0.006  # of the ceiling, gained by one cycle
 _PLATEAU_OF_SCORES = 0.002  # of the value
 _FEWEST_STEPS = 128  # in the last cycle
 _STALLS = 5
@@ -164,11 +164,11 @@ def _denormals_flushed() -> Iterator[None]:
         torch.set_flush_denormal(was_flushing)
 
 
-def fit(problem: Problem, noise: Tensor, seed: int, work: float, enough: float = _CEILING) -> tuple[Tensor, bool]:
+def fit(problem: Problem, noise: Tensor, seed: int, work: float) -> tuple[Tensor, bool]:
     """The best gain on each draw of noise, each given ``work``, and whether all converged."""
     objective, ground, found, converged = problem.plan.objective, Ground(problem), [], True
     for number, stack in enumerate(noise.split(problem.stack)):
-        search = Search(ground, stack, derive_seed(seed, number), enough)
+        search = Search(ground, stack, derive_seed(seed, number))
         search.run(work * len(stack))
         found.append(search.progress.values)
         converged &= search.converged
