@@ -14,14 +14,14 @@ from torch import nn
 from benchmarks.baselines import CEILING, Noise, best_value, minibatch_adam, tuned_adam
 from benchmarks.workloads import WORKLOADS, Workload, mlp, signals
 from rademacher_torch import Estimate, ModelClass, Sample
-from rademacher_torch.access.data import from_batch
-from rademacher_torch.access.guard import isolated, seeded
-from rademacher_torch.access.reader import Reader
-from rademacher_torch.fitting.ground import Ground
+from rademacher_torch.data.reading import from_batch
 from rademacher_torch.fitting.problem import Problem
 from rademacher_torch.fitting.search import Search
+from rademacher_torch.fitting.start import SearchStart
 from rademacher_torch.functional import rademacher_complexity
 from rademacher_torch.losses import Ramp, SoftError, ZeroOne
+from rademacher_torch.runtime.random_state import isolated, seeded
+from rademacher_torch.runtime.replica import ModelReplica
 from rademacher_torch.signs import draw_signs
 
 T = TypeVar("T")
@@ -101,11 +101,11 @@ def convergence() -> None:
     gains, unconverged = [], 0
     for seed, (build, radius, size) in enumerate(itertools.product(models, (0.3, 1, 5, None), (64, 256, 1024, 4096))):
         with isolated(seed):
-            reader, loss = Reader(model := build()), next(losses) if seed % 5 else Ramp(0.2)
+            replica, loss = ModelReplica(model := build()), next(losses) if seed % 5 else Ramp(0.2)
             cls = ModelClass(model, radius, radius and copy.deepcopy(model.state_dict()))
-            examples, ball = from_batch((x[:size], y[:size] % model[-1].out_features)), cls.ball(reader)
-            problem = Problem(reader, cls.plan(reader, ball, Sample(examples, True, loss)), ball, examples)
-            search = Search(Ground(problem), draw_signs(1, size, seeded(seed)), seed)
+            examples, ball = from_batch((x[:size], y[:size] % model[-1].out_features)), cls.ball(replica)
+            problem = Problem(replica, cls.plan(replica, ball, Sample(examples, True, loss)), ball, examples)
+            search = Search(SearchStart(problem), draw_signs(1, size, seeded(seed)), seed)
             search.run(4e11)
             value, work = 2 * float(search.gains), search.work
             unconverged += not search.converged

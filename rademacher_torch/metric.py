@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, distributed, nn
 from torchmetrics import Metric
 
-from rademacher_torch.access.data import Data
-from rademacher_torch.access.guard import derive_seed
-from rademacher_torch.access.predict import Predict
 from rademacher_torch.classes.protocol import FunctionClass
+from rademacher_torch.data.reading import Data
 from rademacher_torch.functional.complexity import as_class, check_draws, rademacher_complexity
 from rademacher_torch.losses import Loss, check_loss
 from rademacher_torch.pooling import Pool
 from rademacher_torch.results import Estimate
+from rademacher_torch.runtime.adapters import Predict
+from rademacher_torch.runtime.random_state import derive_seed
 
 
 def _pack(pool: Pool) -> Tensor:

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from benchmarks.study.plan import BATCH_SIZE
 from benchmarks.study.rivals import usual_measures
 from benchmarks.study.training import Checkpoint
-from rademacher_torch.access.checks import check_task
-from rademacher_torch.access.cost import measure_cost
-from rademacher_torch.access.data import read_examples
-from rademacher_torch.access.guard import isolated
-from rademacher_torch.access.reader import Reader
 from rademacher_torch.bounds import generalization_bound
+from rademacher_torch.data.reading import read_examples
 from rademacher_torch.linearized import linearized_complexity
 from rademacher_torch.linearized.gradients import path_of
-from rademacher_torch.risk import measure_risk
+from rademacher_torch.runtime.cost import measure_cost
+from rademacher_torch.runtime.random_state import isolated
+from rademacher_torch.runtime.replica import ModelReplica
+from rademacher_torch.runtime.risk import measure_risk
+from rademacher_torch.runtime.validators import check_task
 
 EPOCH_SHARE = 0.2  # of one epoch's work, for each estimate
 
@@ -47,15 +47,15 @@ class Row:
 def measure(point: Checkpoint) -> Row:
     family, recipe = point.family, point.recipe
     with isolated():
-        reader = Reader(point.model)
+        replica = ModelReplica(point.model)
         train, val, test = map(read_examples, (point.data.train, point.data.val, point.data.test))
-        task, cost = check_task(reader, val, family.loss), measure_cost(reader, val)
-        train_loss, val_loss, test_loss = (measure_risk(reader, task, part, cost).loss for part in (train, val, test))
-        with path_of(reader, point.start) as path:
+        task, cost = check_task(replica, val, family.loss), measure_cost(replica, val)
+        train_loss, val_loss, test_loss = (measure_risk(replica, task, part, cost).loss for part in (train, val, test))
+        with path_of(replica, point.start) as path:
             path.go(0)
-            seen, unseen = (measure_risk(reader, task, part, cost).loss for part in (train, val))
+            seen, unseen = (measure_risk(replica, task, part, cost).loss for part in (train, val))
         work = EPOCH_SHARE * recipe.n / BATCH_SIZE * cost.training_step(BATCH_SIZE)
-        found = linearized_complexity(reader, task, point.start, train, val, cost, n=recipe.n, work=work)
+        found = linearized_complexity(replica, task, point.start, train, val, cost, n=recipe.n, work=work)
     start_gap = max(0.0, unseen - seen)
     bound = generalization_bound(train_loss, found.value, recipe.n, empirical=False).value + start_gap
     return Row(

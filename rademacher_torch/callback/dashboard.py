@@ -8,7 +8,7 @@ from typing import Any
 from lightning.fabric.loggers.tensorboard import TensorBoardLogger
 from lightning_fabric.loggers.tensorboard import TensorBoardLogger as StandaloneTensorBoardLogger
 
-from rademacher_torch.functional.report import Report
+from rademacher_torch.reporting.report import Report
 
 _CHARTS = {
     "Loss on new data: measured, estimated and certified": (

@@ -13,19 +13,19 @@ import torch
 from lightning import pytorch as lightning_pytorch
 from torch import Tensor
 
-from rademacher_torch.access.copying import check_not_sharded, is_lazy
-from rademacher_torch.access.reader import Reader
-from rademacher_torch.access.weights import copy_start, snapshot
 from rademacher_torch.arguments import check_count, check_positive
-from rademacher_torch.callback.checker import Checker, team_of
+from rademacher_torch.callback.checker import Checker, ranks_of
 from rademacher_torch.callback.observation import Observation
 from rademacher_torch.callback.publishing import Publisher
 from rademacher_torch.callback.selection import Selection
 from rademacher_torch.callback.sources import Sources
 from rademacher_torch.functional.assessment import DEFAULT_CLASSES, Assessor
 from rademacher_torch.functional.ladder import Ladder
-from rademacher_torch.functional.report import Report
 from rademacher_torch.losses import ClippedSquaredError, MarginLoss
+from rademacher_torch.reporting.report import Report
+from rademacher_torch.runtime.copying import check_not_sharded, is_lazy
+from rademacher_torch.runtime.replica import ModelReplica
+from rademacher_torch.runtime.weights import copy_start, snapshot
 
 STATE_VERSION = 1
 
@@ -86,11 +86,11 @@ class RademacherCallback(lightning_pytorch.Callback, pytorch_lightning.Callback)
         self._steps = 0  # of training, since the last check
         self._train_is_checked = self._val_is_checked = self._has_just_resumed = False
         self._fitted: weakref.ref[Any] | None = None  # another module has another start
-        self._reader: Reader | None = None
+        self._replica: ModelReplica | None = None
         self._observation: Observation | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_fitted": None, "_reader": None, "_observation": None}
+        return vars(self) | {"_fitted": None, "_replica": None, "_observation": None}
 
     @property
     def state_key(self) -> str:
@@ -191,23 +191,23 @@ class RademacherCallback(lightning_pytorch.Callback, pytorch_lightning.Callback)
     ) -> None:
         if batch_idx == dataloader_idx == 0:  # averaged weights may be swapped out before the epoch's end
             with self._checker.isolated(trainer), suppress(Exception):  # it would fail again there, and be reported
-                self._reader = self._checker.copy(trainer)
+                self._replica = self._checker.copy(trainer)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         is_fitting = trainer.state.fn == "fit" and not trainer.sanity_checking
         if is_fitting and self._has_just_resumed and self._steps == 0 and self._publisher.scalars:
             self._publisher.log(pl_module, self._publisher.scalars)  # Lightning repeats the round that it saved after
-            self._reader = self._observation = None
+            self._replica = self._observation = None
             return
         try:
             with self._checker.isolated(trainer):
-                reader = self._checked_copy(trainer)
+                replica = self._checked_copy(trainer)
                 if trainer.sanity_checking:
                     return
                 self._selection.checks += 1
                 log_candidates = self._selection.log_candidates() + math.log(self._candidates)
                 steps = self._steps if is_fitting else None
-                self.report, scalars = self._checker.assess(trainer, reader, steps, log_candidates)
+                self.report, scalars = self._checker.assess(trainer, replica, steps, log_candidates)
         except Exception as error:
             if not is_fitting:  # no training is lost by stopping here
                 raise
@@ -227,20 +227,20 @@ class RademacherCallback(lightning_pytorch.Callback, pytorch_lightning.Callback)
             self._publisher.say(trainer, str(self.report))
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._reader = self._observation = None
+        self._replica = self._observation = None
 
-    def _checked_copy(self, trainer: Any) -> Reader:
+    def _checked_copy(self, trainer: Any) -> ModelReplica:
         """This round's weights. Up to the first real round, it checks how they are read and lays out the page."""
-        reader, observation, self._reader, self._observation = self._reader, self._observation, None, None
-        with team_of(trainer).together():
-            reader = reader or self._checker.copy(trainer)
+        replica, observation, self._replica, self._observation = self._replica, self._observation, None, None
+        with ranks_of(trainer).propagate_errors():
+            replica = replica or self._checker.copy(trainer)
             if not self._val_is_checked:
-                self._checker.check_validation_data(trainer, reader, observation)
+                self._checker.check_validation_data(trainer, replica, observation)
         if not self._val_is_checked:
             everyone = [each._publisher for each in trainer.callbacks if isinstance(each, RademacherCallback)]
             self._publisher.lay_out(trainer, everyone)
             self._val_is_checked = not trainer.sanity_checking  # averaged weights differ only after training
-        return reader
+        return replica
 
 
 def _equal(first: dict[str, Tensor] | None, second: dict[str, Tensor] | None) -> bool:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from rademacher_torch.access.batches import Batch, map_tensors
-from rademacher_torch.access.checks import buffers_kept
-from rademacher_torch.access.datasets import leading_rows, loader_rows
-from rademacher_torch.access.guard import seeded
+from rademacher_torch.data.batches import Batch, map_tensors
+from rademacher_torch.data.loaders import leading_rows, loader_rows
+from rademacher_torch.runtime.random_state import seeded
+from rademacher_torch.runtime.validators import buffers_kept
 
 TRAIN = -1  # validation loaders have their own numbers
 

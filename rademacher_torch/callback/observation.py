@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from rademacher_torch.access.batches import Batch, as_tensors, map_tensors
-from rademacher_torch.access.copying import is_out_of_memory
-from rademacher_torch.access.predict import adapter_help
-from rademacher_torch.access.reader import Reader
+from rademacher_torch.data.batches import Batch, as_tensors, map_tensors
 from rademacher_torch.losses import Loss, SoftError
+from rademacher_torch.runtime.adapters import adapter_help
+from rademacher_torch.runtime.copying import is_out_of_memory
+from rademacher_torch.runtime.replica import ModelReplica
 
 _KEPT_VALUES = 512
 _LOSSES = (F.cross_entropy, F.nll_loss, F.binary_cross_entropy_with_logits, F.mse_loss, F.l1_loss, F.smooth_l1_loss)
@@ -71,12 +71,12 @@ class Observation:
 
         vars(module)["validation_step"] = observed
 
-    def check(self, reader: Reader, loss: Loss | None) -> None:
+    def check(self, replica: ModelReplica, loss: Loss | None) -> None:
         """Compares the step with the default adapter, on a copy with the same weights."""
-        batch, step, ours = as_tensors(self._batch), self._step, _Recorder(reader.model)
+        batch, step, ours = as_tensors(self._batch), self._step, _Recorder(replica.model)
         try:
             with torch.no_grad(), ours:
-                _, targets = reader(batch)
+                _, targets = replica(batch)
         except Exception as error:
             if is_out_of_memory(error):
                 raise

@@ -4,10 +4,10 @@ import time
 import warnings
 from typing import Any
 
-from rademacher_torch.access.guard import isolated
 from rademacher_torch.bounds import LOSS_CEILING
 from rademacher_torch.callback import dashboard
-from rademacher_torch.functional.report import Report
+from rademacher_torch.reporting.report import Report
+from rademacher_torch.runtime.random_state import isolated
 
 _SECONDS_BETWEEN_FIGURES = 300
 

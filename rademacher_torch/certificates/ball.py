@@ -6,32 +6,32 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from rademacher_torch.access.examples import Examples
-from rademacher_torch.access.reader import Reader
-from rademacher_torch.access.weights import Weights, trainable
 from rademacher_torch.certificates.chain import Step
 from rademacher_torch.certificates.network import golowich_factor
 from rademacher_torch.certificates.tracing import Trace, Tracer
+from rademacher_torch.data.examples import Examples
+from rademacher_torch.runtime.replica import ModelReplica
+from rademacher_torch.runtime.weights import Weights, trainable
 
 _Steps = Sequence[tuple[Step, str | None]]  # each with the name of the parameter that is its operand, or None if fixed
 
 
-def ball_limit(reader: Reader, examples: Examples, radii: Mapping[str, float], centre: Weights | None) -> float:
+def ball_limit(replica: ModelReplica, examples: Examples, radii: Mapping[str, float], centre: Weights | None) -> float:
     """An upper limit on the empirical Rademacher complexity of the score: one output, or the difference of two.
 
-    The class holds the reader's model with each trainable tensor within its radius (Frobenius norm) of ``centre``, or
+    The class holds the replica's model with each trainable tensor within its radius (Frobenius norm) of ``centre``, or
     of zero. The limit is finite for linear models and fully connected ReLU networks, on frozen features or not, and
     infinite for every other model. Call it under ``isolated``.
     """
     try:
-        limit = _limit(reader, examples, radii, centre)
+        limit = _limit(replica, examples, radii, centre)
     except Exception:  # a user's model can fail under tracing in any way, and infinity is always a true limit
         return math.inf
     return math.inf if math.isnan(limit) else limit
 
 
-def _limit(reader: Reader, examples: Examples, radii: Mapping[str, float], centre: Weights | None) -> float:
-    tracer = Tracer(reader, {*radii, *trainable(reader.model)})
+def _limit(replica: ModelReplica, examples: Examples, radii: Mapping[str, float], centre: Weights | None) -> float:
+    tracer = Tracer(replica, {*radii, *trainable(replica.model)})
     first = tracer(*next(examples[:2].counted_batches()))
     names, outputs = _operand_names(tracer, first), first.outputs[0].numel()
     if outputs > 2:

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rademacher_torch.access.batches import Batch, describe
-from rademacher_torch.access.checks import check_finite, check_logits, probe
-from rademacher_torch.access.copying import unwrap
-from rademacher_torch.access.data import Data, read_examples
-from rademacher_torch.access.examples import Examples
-from rademacher_torch.access.guard import seeded
-from rademacher_torch.access.predict import adapter_help
-from rademacher_torch.access.reader import Reader
-from rademacher_torch.access.weights import Weights, listed, match_start, named_tensors
+from rademacher_torch.data.batches import Batch, describe
+from rademacher_torch.data.examples import Examples
+from rademacher_torch.data.reading import Data, read_examples
+from rademacher_torch.runtime.adapters import adapter_help
+from rademacher_torch.runtime.copying import unwrap
+from rademacher_torch.runtime.random_state import seeded
+from rademacher_torch.runtime.replica import ModelReplica
+from rademacher_torch.runtime.validators import check_finite, check_logits, probe
+from rademacher_torch.runtime.weights import Weights, listed, match_start, named_tensors
 from rademacher_torch.targets import find_class_dim
 
 INDEPENDENT_START = "The start was chosen without these examples."
@@ -24,16 +24,17 @@ COMPLETE_STATE = "The architecture was chosen without these examples, and traini
 def read_sample(data: Data, *, cache: bool = False) -> Examples:
     """The examples in a random order, provided that they are a plain sample."""
     examples = read_examples(data, shuffle=seeded(0), cache=cache)
-    if examples.flaws:
+    if examples.violations:
         raise ValueError(
-            f"No certificate. {' '.join(examples.flaws)} Pass a loader that yields each example once, or its dataset."
+            f"No certificate. {' '.join(examples.violations)} "
+            "Pass a loader that yields each example once, or its dataset."
         )
     return examples
 
 
-def check_classifier(reader: Reader, examples: Examples, live: nn.Module) -> int | None:
+def check_classifier(replica: ModelReplica, examples: Examples, live: nn.Module) -> int | None:
     """Runs the first-batch checks, and returns the dimension of the outputs that runs over classes."""
-    outputs, targets = probe(reader, examples, live)
+    outputs, targets = probe(replica, examples, live)
     if not isinstance(targets, Tensor):
         adapter = adapter_help(next(examples.batches()))
         raise ValueError(f"An error rate needs labels as a tensor, and got {describe(targets)}. {adapter}")
@@ -42,9 +43,9 @@ def check_classifier(reader: Reader, examples: Examples, live: nn.Module) -> int
     return class_dim
 
 
-def run_batch(reader: Reader, batch: Batch, count: int) -> tuple[Tensor, Any]:
+def run_batch(replica: ModelReplica, batch: Batch, count: int) -> tuple[Tensor, Any]:
     """Outputs with their batch dimension, which a model that squeezes loses on a last batch of one, and targets."""
-    outputs, targets = reader(batch)
+    outputs, targets = replica(batch)
     if isinstance(targets, Tensor):
         targets = torch.atleast_1d(targets.to(outputs.device))
     return (outputs[None] if count == 1 and outputs.shape[:1] != (1,) else outputs), targets

@@ -9,12 +9,6 @@ import torch
 from torch import nn
 
 from rademacher_torch import formulas
-from rademacher_torch.access.data import Data
-from rademacher_torch.access.examples import Examples
-from rademacher_torch.access.guard import isolated
-from rademacher_torch.access.predict import Predict
-from rademacher_torch.access.reader import Reader
-from rademacher_torch.access.weights import Weights, check_finite_weights, listed, named_tensors, trainable
 from rademacher_torch.arguments import check_delta
 from rademacher_torch.certificates import conditions
 from rademacher_torch.certificates.chain import Chain
@@ -22,8 +16,14 @@ from rademacher_torch.certificates.network import Margins, Network
 from rademacher_torch.certificates.pac_bayes import PacBayesMargin
 from rademacher_torch.certificates.rademacher import RademacherMargin
 from rademacher_torch.certificates.tracing import COVERAGE, Tracer
+from rademacher_torch.data.examples import Examples
+from rademacher_torch.data.reading import Data
 from rademacher_torch.losses import ZeroOne
 from rademacher_torch.results import IID_ASSUMPTIONS, Bound
+from rademacher_torch.runtime.adapters import Predict
+from rademacher_torch.runtime.random_state import isolated
+from rademacher_torch.runtime.replica import ModelReplica
+from rademacher_torch.runtime.weights import Weights, check_finite_weights, listed, named_tensors, trainable
 from rademacher_torch.targets import IGNORED
 
 Method = Literal["best", "rademacher", "pac_bayes"]
@@ -64,18 +64,18 @@ def certify(
         raise ValueError(f"method must be one of {get_args(Method)}, got {method!r}.")
     delta = check_delta(delta)
     with isolated():
-        reader = Reader(model, predict).widened()
-        check_finite_weights(reader.model)
+        replica = ModelReplica(model, predict).in_full_precision()
+        check_finite_weights(replica.model)
         initial, changed = (None, set()) if start is None else conditions.checked_start(model, start, start_independent)
         examples = conditions.read_sample(data)
-        class_dim = conditions.check_classifier(reader, examples, model)
-        tracer = Tracer(reader, changed or _may_be_trained(reader, examples, has_start=start is not None))
+        class_dim = conditions.check_classifier(replica, examples, model)
+        tracer = Tracer(replica, changed or _may_be_trained(replica, examples, has_start=start is not None))
         chord = None
         # A start equal to the weights may be a copy taken after training, so it never serves as a centre.
-        start_chain = _chain_at(initial, reader, tracer, examples) if initial and changed else None
+        start_chain = _chain_at(initial, replica, tracer, examples) if initial and changed else None
         first = tracer(*next(examples[:2].counted_batches()))
         network = Network(first.chain)
-        if start is None and (frozen := first.trained & conditions.frozen_names(reader.model)):
+        if start is None and (frozen := first.trained & conditions.frozen_names(replica.model)):
             raise ValueError(
                 f"The outputs depend on frozen weights ({listed(frozen)}). To certify a head on frozen "
                 "features pass start, the state dict from before training, and start_independent=True."
@@ -104,12 +104,12 @@ def certify(
     )
 
 
-def _may_be_trained(reader: Reader, examples: Examples, *, has_start: bool) -> set[str]:
+def _may_be_trained(replica: ModelReplica, examples: Examples, *, has_start: bool) -> set[str]:
     """Without a start, everything. With a start that nothing has left yet, whatever receives a gradient."""
     if not has_start:
-        return {name for name, _ in (*reader.model.named_parameters(), *reader.model.named_buffers())}
-    outputs, _ = reader(next(examples[:2].batches()))
-    weights = trainable(reader.model)
+        return {name for name, _ in (*replica.model.named_parameters(), *replica.model.named_buffers())}
+    outputs, _ = replica(next(examples[:2].batches()))
+    weights = trainable(replica.model)
     if not (weights and outputs.requires_grad):
         raise ValueError(
             "Every weight equals the start and none can be trained. Pass the state dict from before training. "
@@ -119,8 +119,8 @@ def _may_be_trained(reader: Reader, examples: Examples, *, has_start: bool) -> s
     return {name for name, gradient in zip(weights, gradients, strict=True) if gradient is not None}
 
 
-def _chain_at(start: Weights, reader: Reader, tracer: Tracer, examples: Examples) -> Chain:
-    tensors = named_tensors(reader.model)
+def _chain_at(start: Weights, replica: ModelReplica, tracer: Tracer, examples: Examples) -> Chain:
+    tensors = named_tensors(replica.model)
     current = {name: tensor.detach().clone() for name, tensor in tensors.items()}
     conditions.overwrite(tensors, start)
     chain = tracer(*next(examples[:2].counted_batches())).chain

@@ -7,19 +7,19 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from rademacher_torch.access.data import Data
-from rademacher_torch.access.examples import Examples
-from rademacher_torch.access.guard import isolated
-from rademacher_torch.access.predict import Predict
-from rademacher_torch.access.reader import Reader
-from rademacher_torch.access.weights import Weights, check_finite_weights, named_tensors
 from rademacher_torch.arguments import check_count, check_delta
 from rademacher_torch.bounds import finite_class_bound
 from rademacher_torch.certificates import conditions
 from rademacher_torch.certificates.coding import decode, encode
 from rademacher_torch.certificates.search import PLAIN_STEPS, FineTuning, Proposal, plain_roundings
+from rademacher_torch.data.examples import Examples
+from rademacher_torch.data.reading import Data
 from rademacher_torch.losses import ZeroOne
 from rademacher_torch.results import IID_ASSUMPTIONS, Bound
+from rademacher_torch.runtime.adapters import Predict
+from rademacher_torch.runtime.random_state import isolated
+from rademacher_torch.runtime.replica import ModelReplica
+from rademacher_torch.runtime.weights import Weights, check_finite_weights, named_tensors
 
 MOST_DEFAULT_STEPS = 4000
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -59,23 +59,23 @@ def certify_rounded(
     """
     delta = check_delta(delta)
     with isolated():
-        reader = Reader(model, predict).widened()
-        check_finite_weights(reader.model)
+        replica = ModelReplica(model, predict).in_full_precision()
+        check_finite_weights(replica.model)
         initial, changed = conditions.checked_start(model, start, start_independent)
         examples = conditions.read_sample(data, cache=True)
         steps = min(len(examples), MOST_DEFAULT_STEPS) if steps is None else check_count("steps", steps, 0)
-        judge = _Judge(reader, examples, initial, conditions.check_classifier(reader, examples, model), delta)
+        judge = _Judge(replica, examples, initial, conditions.check_classifier(replica, examples, model), delta)
         if not changed & judge.shapes.keys():
             raise ValueError(
                 "No certificate: every weight equals the start, as if it had been copied after training. Pass the "
                 "state dict from before training. If the model has never seen these examples, use holdout_bound."
             )
-        flags = {weight: weight.requires_grad for weight in reader.model.parameters()}
+        flags = {weight: weight.requires_grad for weight in replica.model.parameters()}
         with tqdm(total=steps + len(PLAIN_STEPS), desc="certify_rounded", disable=not progress, leave=False) as bar:
             original_error = judge.error_rate()
-            changes = _changes_at_start_buffers(reader.model, initial)
+            changes = _changes_at_start_buffers(replica.model, initial)
             judge.consider({})
-            tuning = FineTuning(reader, initial, changes, judge.class_dim)
+            tuning = FineTuning(replica, initial, changes, judge.class_dim)
             for proposal in tuning.proposals(examples, steps, bar.update):
                 bar.set_postfix(bound=judge.consider(proposal))
             for proposal in plain_roundings(changes):
@@ -95,7 +95,7 @@ def certify_rounded(
         assumptions=(*IID_ASSUMPTIONS, conditions.INDEPENDENT_START, conditions.COMPLETE_STATE),
         notes=("It certifies the rounded copy in `.model`, not the original.",),
         details={"bits": len(message), "training error of the original": original_error},
-        model=reader.model,
+        model=replica.model,
         message=message,
     )
 
@@ -103,10 +103,12 @@ def certify_rounded(
 class _Judge:
     """Bounds the models that messages decode to. It never sees weights that did not pass through the code."""
 
-    def __init__(self, reader: Reader, examples: Examples, start: Weights, class_dim: int | None, delta: float) -> None:
-        self._reader, self._examples, self._start, self._delta = reader, examples, start, delta
+    def __init__(
+        self, replica: ModelReplica, examples: Examples, start: Weights, class_dim: int | None, delta: float
+    ) -> None:
+        self._replica, self._examples, self._start, self._delta = replica, examples, start, delta
         self.class_dim = class_dim
-        self.shapes = {name: weight.shape for name, weight in reader.model.named_parameters()}
+        self.shapes = {name: weight.shape for name, weight in replica.model.named_parameters()}
         self._bounds: dict[str, Bound] = {}
 
     def consider(self, proposal: Proposal) -> float:
@@ -124,7 +126,7 @@ class _Judge:
 
     @torch.no_grad()
     def load(self, message: str) -> None:
-        tensors = named_tensors(self._reader.model)
+        tensors = named_tensors(self._replica.model)
         conditions.overwrite(tensors, self._start)
         for name, change in decode(iter(message), self.shapes).items():
             tensors[name] += change.values().to(tensors[name])
@@ -133,7 +135,7 @@ class _Judge:
     def error_rate(self) -> float:
         loss, total = ZeroOne(class_dim=self.class_dim), 0.0
         for batch, count in self._examples.counted_batches():
-            outputs, targets = conditions.run_batch(self._reader, batch, count)
+            outputs, targets = conditions.run_batch(self._replica, batch, count)
             conditions.check_data_if_not_finite(outputs, batch)
             total += float(loss(outputs, targets).double().sum())
         return total / len(self._examples)

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from rademacher_torch.access.batches import Batch
-from rademacher_torch.access.examples import Examples
-from rademacher_torch.access.reader import Reader
 from rademacher_torch.certificates.coding import RoundedChange
 from rademacher_torch.certificates.conditions import run_batch
+from rademacher_torch.data.batches import Batch
+from rademacher_torch.data.examples import Examples
 from rademacher_torch.losses import ClippedCrossEntropy
+from rademacher_torch.runtime.replica import ModelReplica
 
 Proposal = dict[str, RoundedChange]
 
@@ -36,11 +36,11 @@ class FineTuning:
     """
 
     def __init__(
-        self, reader: Reader, start: Mapping[str, Tensor], changes: Mapping[str, Tensor], class_dim: int | None
+        self, replica: ModelReplica, start: Mapping[str, Tensor], changes: Mapping[str, Tensor], class_dim: int | None
     ) -> None:
-        self._reader, self._names = reader, list(changes)
+        self._replica, self._names = replica, list(changes)
         self._loss = ClippedCrossEntropy(_MAX_LOSS, class_dim=class_dim)
-        self._weights = [reader.model.get_parameter(name).requires_grad_() for name in changes]
+        self._weights = [replica.model.get_parameter(name).requires_grad_() for name in changes]
         self._starts = [start[name].to(change) for name, change in changes.items()]
         steps = [_root_mean_square(change) / 2 for change in changes.values()]
         self._levels = [change / step for change, step in zip(changes.values(), steps, strict=True)]
@@ -78,7 +78,7 @@ class FineTuning:
         examples = sum(count for _, count in batches)
         totals = [torch.zeros_like(weight) for weight in self._weights]
         for batch, count in batches:
-            loss = self._loss(*run_batch(self._reader, batch, count)).sum() * (_MAX_LOSS / examples)
+            loss = self._loss(*run_batch(self._replica, batch, count)).sum() * (_MAX_LOSS / examples)
             if not loss.requires_grad:
                 raise ValueError("The outputs have no gradient, which the search needs. Pass steps=0 to only round.")
             gradients = torch.autograd.grad(loss, self._weights, materialize_grads=True)

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rademacher_torch.access.batches import Batch
-from rademacher_torch.access.reader import Reader
-from rademacher_torch.access.weights import listed
 from rademacher_torch.certificates.chain import ACTIVATION_POSITIONS, Chain, fills_storage
 from rademacher_torch.certificates.conditions import run_batch
+from rademacher_torch.data.batches import Batch
+from rademacher_torch.runtime.replica import ModelReplica
+from rademacher_torch.runtime.weights import listed
 
 COVERAGE = (
     "certify covers linear models, fully connected ReLU networks, and either as a head on frozen features (pass start "
@@ -53,24 +53,24 @@ class Trace:
 
 
 class Tracer:
-    """Runs batches through a reader's copy, and refuses a model whose outputs are no `Chain`.
+    """Runs batches through a replica, and refuses a model whose outputs are no `Chain`.
 
     Args:
         trained: The parameters and buffers that may depend on the examples.
     """
 
-    def __init__(self, reader: Reader, trained: Collection[str]) -> None:
-        self._reader = reader
+    def __init__(self, replica: ModelReplica, trained: Collection[str]) -> None:
+        self._replica = replica
         self._origins: WeakKeyDictionary[torch.UntypedStorage, _Origin] = WeakKeyDictionary()
         self._layers = [("the predict adapter", True)]
         self._branch: str | None = None
-        tensors = dict(reader.model.named_parameters()) | dict(reader.model.named_buffers())
+        tensors = dict(replica.model.named_parameters()) | dict(replica.model.named_buffers())
         for name, tensor in tensors.items():
             names = self._origin(tensor).trained | ({name} if name in trained else set())
             self._origins[_storage(tensor)] = _Origin(names, varies=False, stored=True)
         trained_ids = {id(tensors[name]) for name in trained}
         self._modules: dict[nn.Module, tuple[str, bool]] = {}
-        for name, module in reader.model.named_modules():
+        for name, module in replica.model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
                 is_trained = any(id(tensor) in trained_ids for tensor in (*module.parameters(), *module.buffers()))
                 label = f"{f'layer {name!r}' if name else 'the forward of the model'} ({type(module).__name__})"
@@ -78,7 +78,7 @@ class Tracer:
 
     def __call__(self, batch: Batch, count: int) -> Trace:
         with torch.no_grad(), self._following_layers(), _Exports(self._read_values), _Operations(self._run):
-            outputs, targets = run_batch(self._reader, batch, count)
+            outputs, targets = run_batch(self._replica, batch, count)
         origin = self._origin(outputs)
         if isinstance(origin.chain, str):
             raise ValueError(f"No norm bound covers {origin.chain}. {COVERAGE}")

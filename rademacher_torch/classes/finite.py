@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from rademacher_torch import formulas
-from rademacher_torch.access.batches import describe
-from rademacher_torch.access.checks import check_logits, check_task, probe
-from rademacher_torch.access.reader import Reader
 from rademacher_torch.bounds import LOSS_CEILING
 from rademacher_torch.classes.products import reduce_products, working_dtype
 from rademacher_torch.classes.protocol import Restriction, Sample
+from rademacher_torch.data.batches import describe
 from rademacher_torch.losses import MarginLoss, SoftError, ZeroOne, per_example
 from rademacher_torch.results import Subject
+from rademacher_torch.runtime.replica import ModelReplica
+from rademacher_torch.runtime.validators import check_logits, check_task, probe
 
 
 class FiniteClass:
@@ -96,12 +96,12 @@ class FiniteClass:
 
 def _run(function: Callable[..., Any], sample: Sample) -> tuple[Tensor, Any]:
     if isinstance(function, nn.Module):
-        reader = Reader(function, sample.predict)
+        replica = ModelReplica(function, sample.predict)
         if sample.supervised:
-            check_task(reader, sample.examples, sample.loss, function)
+            check_task(replica, sample.examples, sample.loss, function)
         else:
-            probe(reader, sample.examples, function)
-        results = [reader(batch) for batch in sample.examples.batches()]
+            probe(replica, sample.examples, function)
+        results = [replica(batch) for batch in sample.examples.batches()]
     elif sample.predict is not None:
         results = [sample.predict(function, batch) for batch in sample.examples.batches()]
     else:

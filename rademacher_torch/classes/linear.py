@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from rademacher_torch import formulas
-from rademacher_torch.access.batches import describe
 from rademacher_torch.arguments import check_positive
 from rademacher_torch.bounds import LOSS_CEILING
 from rademacher_torch.classes.products import reduce_products, working_dtype
 from rademacher_torch.classes.protocol import Restriction, Sample
+from rademacher_torch.data.batches import describe
 from rademacher_torch.losses import SoftError, per_example
 
 _DUAL = {1.0: math.inf, 2.0: 2.0, math.inf: 1.0}

@@ -8,21 +8,21 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from rademacher_torch.access.batches import tensors
-from rademacher_torch.access.checks import check_task, probe
-from rademacher_torch.access.copying import unwrap
-from rademacher_torch.access.cost import measure_cost, within_memory
-from rademacher_torch.access.reader import Reader
-from rademacher_torch.access.weights import Weights, check_finite_weights, match_start, plain_name, trainable
 from rademacher_torch.arguments import check_positive
 from rademacher_torch.certificates.ball import ball_limit
 from rademacher_torch.classes.protocol import Restriction, Sample
+from rademacher_torch.data.batches import tensors
 from rademacher_torch.fitting.planning import plan_for_loss, plan_for_outputs
 from rademacher_torch.fitting.problem import Plan, Problem
 from rademacher_torch.fitting.search import fit
 from rademacher_torch.fitting.steps import Ball
 from rademacher_torch.losses import MarginLoss, SoftError
 from rademacher_torch.results import Subject
+from rademacher_torch.runtime.copying import unwrap
+from rademacher_torch.runtime.cost import measure_cost, within_memory
+from rademacher_torch.runtime.replica import ModelReplica
+from rademacher_torch.runtime.validators import check_task, probe
+from rademacher_torch.runtime.weights import Weights, check_finite_weights, match_start, plain_name, trainable
 
 _DEFAULT_WORK = 4e11  # for all draws: a few seconds on one core
 _DEFAULT_STEPS, _DEFAULT_PASSES = 300, 30  # for each draw, where that is more: on 512 examples, and on all
@@ -103,21 +103,21 @@ class ModelClass:
             given = {name: plain[plain_name(name)] for name in names}
         return {name: r if r == math.inf else check_positive("radius", r, or_zero=True) for name, r in given.items()}
 
-    def ball(self, reader: Reader) -> Ball:
-        """The class's weights, on the device and in the type of ``reader``."""
+    def ball(self, replica: ModelReplica) -> Ball:
+        """The class's weights, on the device and in the type of ``replica``."""
         radii = self.radii
         start = {} if self._start is None else match_start(self.model, self._start)
         centre = {
             name: start[name].to(weight) if name in start and radii[name] < math.inf else weight.new_zeros(())
-            for name, weight in trainable(reader.model).items()
+            for name, weight in trainable(replica.model).items()
         }
         return Ball(radii, centre)
 
     def restrict(self, sample: Sample) -> Restriction:
-        reader = Reader(self.model, sample.predict).widened()
-        ball = self.ball(reader)
-        check_finite_weights(reader.model)
-        plan = self.plan(reader, ball, sample)
+        replica = ModelReplica(self.model, sample.predict).in_full_precision()
+        ball = self.ball(replica)
+        check_finite_weights(replica.model)
+        plan = self.plan(replica, ball, sample)
         objective, m = plan.objective, len(sample)
         least_work = max(_DEFAULT_STEPS * plan.cost.gradient(min(m, 512)), _DEFAULT_PASSES * plan.cost.gradient(m))
         verdicts = []
@@ -127,7 +127,7 @@ class ModelClass:
             gains, converged = within_memory(
                 plan.cost,
                 lambda cost: fit(
-                    Problem(reader, replace(plan, cost=cost), ball, sample.examples), noise, sample.seed, work
+                    Problem(replica, replace(plan, cost=cost), ball, sample.examples), noise, sample.seed, work
                 ),
             )
             verdicts.append(converged)
@@ -138,7 +138,7 @@ class ModelClass:
             suprema,
             method="fitted",
             subject="loss" if sample.supervised else subject,
-            upper=min(objective.ceiling, self._proven_limit(reader, ball, sample)),
+            upper=min(objective.ceiling, self._proven_limit(replica, ball, sample)),
             ceiling=objective.ceiling,
             draws=4 if objective.ceiling == math.inf else 1 if m > 1024 else max(2, min(16, 256 // m * 2)),
             enumerate_up_to=6,
@@ -146,29 +146,29 @@ class ModelClass:
             converged=lambda: all(verdicts),
         )
 
-    def _proven_limit(self, reader: Reader, ball: Ball, sample: Sample) -> float:
+    def _proven_limit(self, replica: ModelReplica, ball: Ball, sample: Sample) -> float:
         """A norm bound on the scores, carried over to a Lipschitz loss by the contraction lemma."""
         loss, constant = sample.loss or SoftError(), 1.0 if self.outputs == "scores" else math.inf
         if sample.supervised:
             constant = loss.lipschitz if isinstance(loss, MarginLoss) and loss.from_logits else math.inf
         if not self._is_provable or math.inf in (constant, *ball.radii.values()):
             return math.inf
-        traced = Reader(reader.model, reader.predict)  # tracing leaves hooks behind
+        traced = ModelReplica(replica.model, replica.predict)  # tracing leaves hooks behind
         limit = ball_limit(traced, sample.examples, ball.radii, None if self._start is None else ball.centre)
         self._is_provable = limit < math.inf
         return constant * limit
 
-    def plan(self, reader: Reader, ball: Ball, sample: Sample) -> Plan:
+    def plan(self, replica: ModelReplica, ball: Ball, sample: Sample) -> Plan:
         """Checked once for each kind of batch, since a metric asks on every batch."""
         examples = sample.examples
         shapes = tuple((t.shape[1:], t.dtype) for t in tensors(next(examples[:1].batches())))
-        key = (sample.supervised, sample.loss, sample.predict, shapes, tuple(ball.radii), reader.dtype, reader.device)
+        key = (sample.supervised, sample.loss, sample.predict, shapes, tuple(ball.radii), replica.dtype, replica.device)
         if self._last is None or self._last[0] != key:
             if sample.supervised:
-                loss = check_task(reader, examples, sample.loss, self.model).loss
-                plan = plan_for_loss(reader, loss, ball.radii, examples, measure_cost(reader, examples))
+                loss = check_task(replica, examples, sample.loss, self.model).loss
+                plan = plan_for_loss(replica, loss, ball.radii, examples, measure_cost(replica, examples))
             else:
-                probe(reader, examples, self.model)
-                plan = plan_for_outputs(reader, self.outputs, ball.radii, examples, measure_cost(reader, examples))
+                probe(replica, examples, self.model)
+                plan = plan_for_outputs(replica, self.outputs, ball.radii, examples, measure_cost(replica, examples))
             self._last = (key, plan)
         return self._last[1]

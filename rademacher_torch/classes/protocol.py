@@ -8,12 +8,12 @@ from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
-from rademacher_torch.access.batches import describe
-from rademacher_torch.access.checks import check_finite
-from rademacher_torch.access.examples import Examples
-from rademacher_torch.access.predict import Predict
+from rademacher_torch.data.batches import describe
+from rademacher_torch.data.examples import Examples
 from rademacher_torch.losses import Loss
 from rademacher_torch.results import Method, Subject
+from rademacher_torch.runtime.adapters import Predict
+from rademacher_torch.runtime.validators import check_finite
 
 
 @dataclass(frozen=True)

@@ -6,28 +6,28 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from rademacher_torch.access.batches import Batch
-from rademacher_torch.access.reader import Reader
-from rademacher_torch.access.weights import trainable
+from rademacher_torch.data.batches import Batch
 from rademacher_torch.fitting.objectives import Phase
 from rademacher_torch.fitting.problem import Problem
 from rademacher_torch.fitting.stacking import Mode, Stack, StackedModel
 from rademacher_torch.fitting.whitening import find_layers, record_inputs
+from rademacher_torch.runtime.replica import ModelReplica
+from rademacher_torch.runtime.weights import trainable
 
 _RIDGE = 1e-9
 
 
 @torch.no_grad()
-def find_head(reader: Reader, radii: dict[str, float], batch: Batch, class_dim: int | None) -> tuple[str, ...]:
+def find_head(replica: ModelReplica, radii: dict[str, float], batch: Batch, class_dim: int | None) -> tuple[str, ...]:
     """The weight and bias of the last layer, if they are free and doubling them doubles the margins."""
-    model, weights = StackedModel(reader), {name: w.detach() for name, w in trainable(reader.model).items()}
-    called = record_inputs(find_layers(reader.model), lambda: reader(batch))
+    model, weights = StackedModel(replica), {name: w.detach() for name, w in trainable(replica.model).items()}
+    called = record_inputs(find_layers(replica.model), lambda: replica(batch))
     head = tuple(name for layer in list(called)[-1:] for name in (layer.weight, layer.bias) if name)
     if not head or any(radii[name] < math.inf for name in head):
         return ()
     weights |= {name: torch.randn_like(weights[name]) for name in head}  # a head of zeros would pass any test
     once, twice = (
-        model.one(weights | {name: factor * weights[name] for name in head}, reader.place(batch), Mode())[0]
+        model.one(weights | {name: factor * weights[name] for name in head}, replica.place(batch), Mode())[0]
         for factor in (1, 2)
     )
     excess = twice - 2 * once
@@ -44,7 +44,7 @@ class HeadSolver:
     outputs: Tensor
     inverse: Tensor
 
-    def solve(self, shifts: Stack, noise: Tensor) -> Stack:
+    def solve(self, deltas: Stack, noise: Tensor) -> Stack:
         problem, one = self.problem, self.outputs.new_ones(1, 1)
         # At zero scores, the surrogate's slope says which way each score should go.
         zeros = self.outputs.new_zeros(len(noise), *self.outputs.shape).requires_grad_()
@@ -52,22 +52,24 @@ class HeadSolver:
         wanted = -torch.autograd.grad(surrogate.sum(), zeros)[0].double().reshape(*noise.shape, -1)
         solution = (wanted / wanted.abs().amax((1, 2), keepdim=True)).mT @ self.inverse
         solution = solution.nan_to_num(0.0, 0.0, 0.0).to(self.outputs.dtype)
-        parts = (solution[..., : shifts[problem.plan.head[0]].shape[-1]], solution[..., -1])
-        stacked = {name: shift.expand(len(noise), *shift.shape[1:]) for name, shift in shifts.items()}
+        parts = (solution[..., : deltas[problem.plan.head[0]].shape[-1]], solution[..., -1])
+        stacked = {name: delta.expand(len(noise), *delta.shape[1:]) for name, delta in deltas.items()}
         return stacked | dict(zip(problem.plan.head, parts, strict=False))
 
 
-def head_solver(problem: Problem, shifts: Stack) -> HeadSolver | None:
+def head_solver(problem: Problem, deltas: Stack) -> HeadSolver | None:
     """None unless the head is a linear layer with about as many inputs as there are examples."""
-    head, piece, m = problem.plan.head, problem.first, len(problem.examples)
-    layer = next((layer for layer in find_layers(problem.reader.model) if layer.weight in head), None)
-    if layer is None or not isinstance(layer.module, nn.Linear) or problem.team.size > 1:
+    head, microbatch, m = problem.plan.head, problem.first, len(problem.examples)
+    layer = next((layer for layer in find_layers(problem.replica.model) if layer.weight in head), None)
+    if layer is None or not isinstance(layer.module, nn.Linear) or problem.ranks.size > 1:
         return None
-    if piece.rows.stop < m or m > 1.5 * (layer.module.in_features + 1):
+    if microbatch.rows.stop < m or m > 1.5 * (layer.module.in_features + 1):
         return None
-    weights, results = problem.ball.weights({name: shift[0] for name, shift in shifts.items()}), []
+    weights, results = problem.ball.weights({name: delta[0] for name, delta in deltas.items()}), []
     with torch.no_grad():
-        inputs = record_inputs([layer], lambda: results.append(problem.model.one(weights, piece.batch, problem.exact)))
+        inputs = record_inputs(
+            [layer], lambda: results.append(problem.model.one(weights, microbatch.batch, problem.exact))
+        )
     features, outputs = inputs[layer].double(), results[0][0]
     if features.dim() != 2 or outputs.numel() != m * layer.module.out_features:
         return None

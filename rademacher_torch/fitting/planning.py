@@ -4,23 +4,23 @@ from typing import Literal
 
 from torch import Tensor
 
-from rademacher_torch.access.batches import describe
-from rademacher_torch.access.checks import check_logits
-from rademacher_torch.access.cost import Cost
-from rademacher_torch.access.examples import Examples
-from rademacher_torch.access.reader import Reader
+from rademacher_torch.data.batches import describe
+from rademacher_torch.data.examples import Examples
 from rademacher_torch.fitting import objectives
 from rademacher_torch.fitting.head import find_head
 from rademacher_torch.fitting.problem import Plan
 from rademacher_torch.losses import ClippedSquaredError, Loss, MarginLoss, ZeroOne, per_example
+from rademacher_torch.runtime.cost import Cost
+from rademacher_torch.runtime.replica import ModelReplica
+from rademacher_torch.runtime.validators import check_logits
 
 
-def plan_for_loss(reader: Reader, loss: Loss, radii: dict[str, float], examples: Examples, cost: Cost) -> Plan:
+def plan_for_loss(replica: ModelReplica, loss: Loss, radii: dict[str, float], examples: Examples, cost: Cost) -> Plan:
     batch = next(examples[:8].batches())
-    outputs, targets = reader(batch)
+    outputs, targets = replica(batch)
     _check_gradient(outputs, radii)
     if isinstance(loss, MarginLoss):
-        head = find_head(reader, radii, batch, loss.find_class_dim(outputs, targets)) if loss.from_logits else ()
+        head = find_head(replica, radii, batch, loss.find_class_dim(outputs, targets)) if loss.from_logits else ()
         return Plan(objectives.MarginObjective(loss, any_scale=bool(head)), cost, head)
     if isinstance(loss, ClippedSquaredError):
         return Plan(objectives.SquaredErrorObjective(loss), cost)
@@ -36,10 +36,10 @@ def plan_for_loss(reader: Reader, loss: Loss, radii: dict[str, float], examples:
 
 
 def plan_for_outputs(
-    reader: Reader, kind: Literal["labels", "scores"], radii: dict[str, float], examples: Examples, cost: Cost
+    replica: ModelReplica, kind: Literal["labels", "scores"], radii: dict[str, float], examples: Examples, cost: Cost
 ) -> Plan:
     batch = next(examples[:8].batches())
-    outputs, _ = reader(batch)
+    outputs, _ = replica(batch)
     _check_gradient(outputs, radii)
     columns = outputs[0].numel()
     if (outputs.dim() > 2 and columns > 1) or (kind == "scores" and columns > 1):
@@ -51,7 +51,7 @@ def plan_for_outputs(
         return Plan(objectives.Scores(), cost)
     class_dim = 1 if columns > 1 else None
     check_logits(outputs, class_dim, "Pass y and a loss with from_logits=False")
-    return Plan(objectives.Labels(max(columns, 2)), cost, find_head(reader, radii, batch, class_dim))
+    return Plan(objectives.Labels(max(columns, 2)), cost, find_head(replica, radii, batch, class_dim))
 
 
 def _check_gradient(outputs: Tensor, radii: dict[str, float]) -> None:

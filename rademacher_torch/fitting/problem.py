@@ -7,16 +7,16 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
-from rademacher_torch.access.batches import Batch, size_in_bytes, tensors
-from rademacher_torch.access.checks import check_finite, graph_nodes
-from rademacher_torch.access.cost import PER_BYTE, PER_CALL, Cost
-from rademacher_torch.access.examples import Examples
-from rademacher_torch.access.reader import Reader
-from rademacher_torch.access.team import SOLO, Team
-from rademacher_torch.access.weights import trainable
+from rademacher_torch.data.batches import Batch, size_in_bytes, tensors
+from rademacher_torch.data.examples import Examples
 from rademacher_torch.fitting.objectives import Objective, Phase
 from rademacher_torch.fitting.stacking import Mode, Stack, StackedModel, unstack
 from rademacher_torch.fitting.steps import Ball
+from rademacher_torch.runtime.cost import PER_BYTE, PER_CALL, Cost
+from rademacher_torch.runtime.distributed import SINGLE_PROCESS, DistributedContext
+from rademacher_torch.runtime.replica import ModelReplica
+from rademacher_torch.runtime.validators import check_finite, graph_nodes
+from rademacher_torch.runtime.weights import trainable
 
 _HELD_BYTES = 2**30  # a larger sample is read again on every pass
 _STATE_COPIES = 8  # of the weights, for each draw
@@ -40,7 +40,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Piece:
+class Microbatch:
     """The examples of one forward pass, on the model's device."""
 
     batch: Batch
@@ -48,12 +48,19 @@ class Piece:
 
 
 class Problem:
-    """``reader`` is float32 or wider. The ranks of ``team`` split every pass and hold the same weights."""
+    """``replica`` is float32 or wider. The ``ranks`` split every pass and hold the same weights."""
 
-    def __init__(self, reader: Reader, plan: Plan, ball: Ball, examples: Examples, team: Team = SOLO) -> None:
-        self.reader, self.plan, self.ball, self.examples, self.team = reader, plan, ball, examples, team
-        self.model = StackedModel(reader)
-        self.own = {name: weight.detach() for name, weight in trainable(reader.model).items()}
+    def __init__(
+        self,
+        replica: ModelReplica,
+        plan: Plan,
+        ball: Ball,
+        examples: Examples,
+        ranks: DistributedContext = SINGLE_PROCESS,
+    ) -> None:
+        self.replica, self.plan, self.ball, self.examples, self.ranks = replica, plan, ball, examples, ranks
+        self.model = StackedModel(replica)
+        self.own = {name: weight.detach() for name, weight in trainable(replica.model).items()}
         cost, m = plan.cost, len(examples)
         per_example = cost.gradient(1) - cost.gradient(0)
         arithmetic = sum(w.numel() * 12 * min(len(w), w[0].numel(), 128) for w in self.own.values() if w.dim() > 1)
@@ -66,10 +73,10 @@ class Problem:
         self.step_work, self.step_overhead = per_draw, calls
         room = cost.memory / (rows * cost.activation_bytes + 4 * _STATE_COPIES * cost.weights)
         self.stack = max(1, int(min(room, 8 * calls / per_draw, 256)))
-        self._pieces: dict[int, list[Piece]] = {}
+        self._microbatches: dict[int, list[Microbatch]] = {}
         self._targets: dict[int, Tensor] = {}
         self._room = _HELD_BYTES
-        self.first = Piece(*self._first_piece())
+        self.first = Microbatch(*self._first_microbatch())
         self.exact = self._allowed(Mode(keeps_inputs=self._keeps_inputs()), "channels_last", self._has_images())
 
     def fast_mode(self, draws: int) -> Mode:
@@ -78,70 +85,70 @@ class Problem:
             return stacked
         cost = self.plan.cost
         is_heavy = cost.forward_flops > 20 * cost.activation_bytes and cost.forward_flops * len(self.chunks[0]) > 2e7
-        is_plain_cpu = self.reader.device.type == "cpu" and self.reader.dtype == torch.float32
+        is_plain_cpu = self.replica.device.type == "cpu" and self.replica.dtype == torch.float32
         return self._allowed(
             self.exact, "bfloat16", is_heavy and is_plain_cpu and torch.cpu._is_avx512_bf16_supported()
         )
 
     @torch.no_grad()
-    def values(self, shifts: Stack, mode: Mode | None = None) -> Tensor:
+    def values(self, deltas: Stack, mode: Mode | None = None) -> Tensor:
         """``f(x_i)``, of shape (draws, m), for real members of the class."""
-        weights = self.ball.weights(shifts)
+        weights = self.ball.weights(deltas)
         for name in self.plan.head:
             weights[name] *= _SHARPEN
         draws = unstack(weights)
-        values = torch.zeros(len(draws), len(self.examples), dtype=self.reader.dtype, device=self.reader.device)
+        values = torch.zeros(len(draws), len(self.examples), dtype=self.replica.dtype, device=self.replica.device)
         for number in range(len(self.chunks)):
-            for piece in self.pieces(number):
-                results = [self.model.one(draw, piece.batch, mode or self.exact) for draw in draws]
-                if piece.rows.start not in self._targets:
+            for microbatch in self.microbatches(number):
+                results = [self.model.one(draw, microbatch.batch, mode or self.exact) for draw in draws]
+                if microbatch.rows.start not in self._targets:
                     if not results[0][0].isfinite().all():
-                        check_finite(piece.batch, results[0][1])
-                    self._targets[piece.rows.start] = self.plan.objective.prepare(*results[0])
+                        check_finite(microbatch.batch, results[0][1])
+                    self._targets[microbatch.rows.start] = self.plan.objective.prepare(*results[0])
                 outputs = torch.stack([outputs for outputs, _ in results])
-                values[:, piece.rows] = self.plan.objective.values(outputs, self._targets[piece.rows.start])
-        return self.team.sum(values)
+                values[:, microbatch.rows] = self.plan.objective.values(outputs, self._targets[microbatch.rows.start])
+        return self.ranks.sum(values)
 
-    def descents(self, shifts: Stack, noise: Tensor, step: int, phase: Phase, mode: Mode) -> Stack:
+    def descents(self, deltas: Stack, noise: Tensor, step: int, phase: Phase, mode: Mode) -> Stack:
         """Minus the surrogate's gradient on this step's minibatch. ``values`` must have read the targets."""
-        weights = {name: weight.requires_grad_() for name, weight in self.ball.weights(shifts).items()}
-        for piece in self.pieces(step % len(self.chunks)):
-            outputs = self.model(weights, piece.batch, mode)
-            terms = self.plan.objective.surrogate(outputs, self.targets(piece), noise[:, piece.rows], phase)
+        weights = {name: weight.requires_grad_() for name, weight in self.ball.weights(deltas).items()}
+        for microbatch in self.microbatches(step % len(self.chunks)):
+            outputs = self.model(weights, microbatch.batch, mode)
+            terms = self.plan.objective.surrogate(outputs, self.targets(microbatch), noise[:, microbatch.rows], phase)
             terms.backward(torch.full_like(terms, -1))
-        return {name: self.team.sum(torch.zeros_like(w) if w.grad is None else w.grad) for name, w in weights.items()}
+        return {name: self.ranks.sum(torch.zeros_like(w) if w.grad is None else w.grad) for name, w in weights.items()}
 
-    def targets(self, piece: Piece) -> Tensor:
-        return self._targets[piece.rows.start]
+    def targets(self, microbatch: Microbatch) -> Tensor:
+        return self._targets[microbatch.rows.start]
 
-    def pieces(self, number: int) -> Iterator[Piece]:
+    def microbatches(self, number: int) -> Iterator[Microbatch]:
         """This rank's share of a minibatch."""
-        if number in self._pieces:
-            yield from self._pieces[number]
+        if number in self._microbatches:
+            yield from self._microbatches[number]
             return
         chunk, held = self.chunks[number], []
-        for _, share in self.team.mine(chunk.split(math.ceil(len(chunk) / self.team.size))):
+        for _, share in self.ranks.share(chunk.split(math.ceil(len(chunk) / self.ranks.size))):
             start = share.start - self.examples.start
-            for batch, count in share.counted_batches(self._piece_size()):
-                piece = Piece(self.reader.place(batch), slice(start, start + count))
-                start, self._room = start + count, self._room - size_in_bytes(piece.batch)
-                held += [piece] * (self._room >= 0)
-                yield piece
+            for batch, count in share.counted_batches(self._microbatch_size()):
+                microbatch = Microbatch(self.replica.place(batch), slice(start, start + count))
+                start, self._room = start + count, self._room - size_in_bytes(microbatch.batch)
+                held += [microbatch] * (self._room >= 0)
+                yield microbatch
         if self._room >= 0:
-            self._pieces[number] = held
+            self._microbatches[number] = held
 
-    def _piece_size(self) -> int:
+    def _microbatch_size(self) -> int:
         return max(1, min(self.plan.cost.fast_batch, self.plan.cost.largest_batch // self.stack))
 
-    def _first_piece(self) -> tuple[Batch, slice]:
-        batch, count = next(self.examples[:1024].counted_batches(min(self._piece_size(), len(self.chunks[0]))))
-        return self.reader.place(batch), slice(0, count)
+    def _first_microbatch(self) -> tuple[Batch, slice]:
+        batch, count = next(self.examples[:1024].counted_batches(min(self._microbatch_size(), len(self.chunks[0]))))
+        return self.replica.place(batch), slice(0, count)
 
     def _few(self) -> Batch:
-        return self.reader.place(next(self.examples[:8].batches()))
+        return self.replica.place(next(self.examples[:8].batches()))
 
     def _has_images(self) -> bool:
-        return any(isinstance(module, nn.Conv2d) for module in self.reader.model.modules())
+        return any(isinstance(module, nn.Conv2d) for module in self.replica.model.modules())
 
     def _allowed(self, mode: Mode, option: str, useful: bool) -> Mode:
         faster = replace(mode, **{option: True})
@@ -154,10 +161,10 @@ class Problem:
         """Whether batches can be reused uncopied. Also refuses a model that gets around the substitute weights."""
         mode = Mode(keeps_inputs=True)
         if mode not in self.plan.allowed:
-            batch = self.reader.place(next(self.examples[:8].batches()), copy=True)
+            batch = self.replica.place(next(self.examples[:8].batches()), copy=True)
             versions = [tensor._version for tensor in tensors(batch)]
             outputs, _ = self.model.one({name: w.clone().requires_grad_() for name, w in self.own.items()}, batch, mode)
-            names = {id(weight): name for name, weight in trainable(self.reader.model).items()}
+            names = {id(weight): name for name, weight in trainable(self.replica.model).items()}
             for node in graph_nodes(outputs):
                 if id(getattr(node, "variable", None)) in names:
                     raise ValueError(

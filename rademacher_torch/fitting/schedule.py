@@ -46,7 +46,7 @@ class Cycle:
         pull = (2 * shares - 0.5).clamp(0, 1) if number else torch.full_like(shares, 0.5)
         separates = stalled & (pull > 0) & (number % 2 == 1)
         shakes = 0.01 if number == 0 else float(all_stalled and not separates.all())
-        place = (problem.reader.device, problem.reader.dtype)
+        place = (problem.replica.device, problem.replica.dtype)
         return cls(steps, rate, shakes, pull.to(*place)[:, None], separates.to(*place)[:, None])
 
     def rate(self, step: int) -> float:

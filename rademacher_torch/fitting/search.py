@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from rademacher_torch.access.guard import derive_seed
-from rademacher_torch.fitting.ground import Ground
 from rademacher_torch.fitting.problem import Problem
 from rademacher_torch.fitting.schedule import Cycle, cycle_steps, cycle_work
 from rademacher_torch.fitting.stacking import Mode, Stack
-from rademacher_torch.fitting.steps import Stepper
+from rademacher_torch.fitting.start import SearchStart
+from rademacher_torch.fitting.steps import ProjectedMuon
+from rademacher_torch.runtime.random_state import derive_seed
 
 MEMORIZED = 0.99  # of the ceiling
 _CEILING = 0.9995
@@ -29,7 +29,7 @@ class Progress:
     """A search between two cycles, as plain data. Every tensor has a leading dimension of draws.
 
     Attributes:
-        shifts: Where the next cycle starts, relative to the ball's centre.
+        deltas: Where the next cycle starts, relative to the ball's centre.
         values: ``f(x_i)`` of the best member of the class found so far.
         stalls: The cycles in a row that gained next to nothing. One that found the same value again counts twice,
             as the landscape is then smooth.
@@ -37,7 +37,7 @@ class Progress:
         last_gain: The most that a draw gained in the latest cycle.
     """
 
-    shifts: Stack
+    deltas: Stack
     values: Tensor
     stalls: Tensor
     cycle: int = 0
@@ -49,19 +49,24 @@ class Search:
     """Fits a stack of draws of ``noise``. It counts as converged at a share ``enough`` of the ceiling."""
 
     def __init__(
-        self, ground: Ground, noise: Tensor, seed: int, enough: float = _CEILING, progress: Progress | None = None
+        self,
+        search_start: SearchStart,
+        noise: Tensor,
+        seed: int,
+        enough: float = _CEILING,
+        progress: Progress | None = None,
     ) -> None:
-        problem = self._problem = ground.problem
-        self._ground, self._seed, self._enough = ground, seed, enough
+        problem = self._problem = search_start.problem
+        self._search_start, self._seed, self._enough = search_start, seed, enough
         self._objective = problem.plan.objective
-        self._noise = noise.to(problem.reader.device, problem.reader.dtype)
+        self._noise = noise.to(problem.replica.device, problem.replica.dtype)
         self.work = problem.plan.cost.evaluation(len(problem.examples))
         if progress is None:
             self.progress = self._begin()
         else:  # buffers may have moved since, so the value is taken again
-            shifts = {name: shift.to(problem.own[name], copy=True) for name, shift in progress.shifts.items()}
+            deltas = {name: delta.to(problem.own[name], copy=True) for name, delta in progress.deltas.items()}
             self.progress = replace(
-                progress, shifts=shifts, values=problem.values(shifts), stalls=progress.stalls.clone()
+                progress, deltas=deltas, values=problem.values(deltas), stalls=progress.stalls.clone()
             )
 
     @property
@@ -95,26 +100,26 @@ class Search:
         return (~done & bool(self._problem.own)).nonzero().flatten()
 
     def _begin(self) -> Progress:
-        shifts, values = self._ground.origin
+        deltas, values = self._search_start.origin
         values = values.repeat(len(self._noise), 1)
-        if self._ground.head is not None:
-            found = self._problem.values(self._ground.head.solve(shifts, self._noise))
+        if self._search_start.head is not None:
+            found = self._problem.values(self._search_start.head.solve(deltas, self._noise))
             better = (self._gains(found, self._noise) > self._gains(values, self._noise)).to(values.device)
             values[better] = found[better]
-        shifts = {name: shift.expand(len(values), *shift.shape[1:]) for name, shift in shifts.items()}
-        return Progress(shifts, values, torch.zeros(len(values), dtype=torch.long))
+        deltas = {name: delta.expand(len(values), *delta.shape[1:]) for name, delta in deltas.items()}
+        return Progress(deltas, values, torch.zeros(len(values), dtype=torch.long))
 
     def run_cycle(self, active: Tensor) -> None:
         """One cycle for the draws numbered in ``active``."""
         problem, progress = self._problem, self.progress
         self.work += cycle_work(problem, progress.level, len(active))
         before, noise = self.gains[active], self._noise[active]
-        shifts = {name: shift[active].contiguous() for name, shift in progress.shifts.items()}
+        deltas = {name: delta[active].contiguous() for name, delta in progress.deltas.items()}
         stalled = progress.stalls[active] > 0
         cycle = Cycle.plan(problem, progress.cycle, progress.level, before / self._objective.ceiling, stalled)
-        self._descend(cycle, shifts, noise, self._mode(shifts, noise, before))
+        self._descend(cycle, deltas, noise, self._mode(deltas, noise, before))
 
-        found = problem.values(shifts)
+        found = problem.values(deltas)
         after = self._gains(found, noise)
         is_bounded = self._objective.ceiling < math.inf
         plateau = _PLATEAU * self._objective.ceiling if is_bounded else _PLATEAU_OF_SCORES * after.abs()
@@ -125,29 +130,34 @@ class Search:
         progress.last_gain = float((after - before).nan_to_num(0.0, 0.0, 0.0).max().clamp_min(0))
         # At first the best value may belong to a solved head, which is no place to go on from.
         kept = (after > before) | ((progress.cycle < 3) & after.isfinite())
-        for name, shift in shifts.items():
-            progress.shifts[name] = progress.shifts[name].index_put((active[kept],), shift[kept]).contiguous()
+        for name, delta in deltas.items():
+            progress.deltas[name] = progress.deltas[name].index_put((active[kept],), delta[kept]).contiguous()
         # Longer cycles serve a steady climb. Once it stalls, more restarts serve better.
         is_climbing = cycle.steps < _FEWEST_STEPS or bool((~stalled & ~stalls).any())
         progress.cycle, progress.level = progress.cycle + 1, progress.level + (1.0 if is_climbing else 0.25)
 
-    def _descend(self, cycle: Cycle, shifts: Stack, noise: Tensor, mode: Mode) -> None:
-        stepper, is_first = Stepper(self._problem.ball, self._ground.sizes, mode.bfloat16), self.progress.cycle == 0
-        self._ground.whiten(stepper, shifts, same_weights=is_first)
+    def _descend(self, cycle: Cycle, deltas: Stack, noise: Tensor, mode: Mode) -> None:
+        optimizer, is_first = (
+            ProjectedMuon(self._problem.ball, self._search_start.sizes, mode.bfloat16),
+            self.progress.cycle == 0,
+        )
+        self._search_start.whiten(optimizer, deltas, same_weights=is_first)
         if is_first:
-            stepper.recentre(shifts, [layer.weight for layer in self._ground.first_layers])
+            optimizer.recentre(deltas, [layer.weight for layer in self._search_start.first_layers])
         if cycle.shakes:
-            stepper.shake(shifts, cycle.shakes, derive_seed(self._seed, self.progress.cycle))
+            optimizer.shake(deltas, cycle.shakes, derive_seed(self._seed, self.progress.cycle))
         for step in range(cycle.steps):
             if step and step % max(16, cycle.steps // 8) == 0:
-                self._ground.whiten(stepper, shifts, same_weights=False)
-            stepper.step(shifts, self._problem.descents(shifts, noise, step, cycle.phase(step), mode), cycle.rate(step))
+                self._search_start.whiten(optimizer, deltas, same_weights=False)
+            optimizer.step(
+                deltas, self._problem.descents(deltas, noise, step, cycle.phase(step), mode), cycle.rate(step)
+            )
 
-    def _mode(self, shifts: Stack, noise: Tensor, gains: Tensor) -> Mode:
+    def _mode(self, deltas: Stack, noise: Tensor, gains: Tensor) -> Mode:
         """A long cycle leaves bfloat16 once the fit is finer than it can resolve."""
         mode = self._problem.fast_mode(len(noise))
         if mode.bfloat16 and self.progress.cycle >= 3:
-            rough = self._gains(self._problem.values(shifts, mode), noise)
+            rough = self._gains(self._problem.values(deltas, mode), noise)
             if ((gains - rough).abs() > 2 * _PLATEAU * gains.abs().clamp_min(min(1.0, self._objective.ceiling))).any():
                 return replace(mode, bfloat16=False)
         return mode
@@ -166,9 +176,9 @@ def _denormals_flushed() -> Iterator[None]:
 
 def fit(problem: Problem, noise: Tensor, seed: int, work: float) -> tuple[Tensor, bool]:
     """The best gain on each draw of noise, each given ``work``, and whether all converged."""
-    objective, ground, found, converged = problem.plan.objective, Ground(problem), [], True
+    objective, search_start, found, converged = problem.plan.objective, SearchStart(problem), [], True
     for number, stack in enumerate(noise.split(problem.stack)):
-        search = Search(ground, stack, derive_seed(seed, number))
+        search = Search(search_start, stack, derive_seed(seed, number))
         search.run(work * len(stack))
         found.append(search.progress.values)
         converged &= search.converged

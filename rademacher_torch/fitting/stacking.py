@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rademacher_torch.access.batches import Batch, map_tensors
-from rademacher_torch.access.copying import is_out_of_memory
-from rademacher_torch.access.reader import Reader, with_rows
-from rademacher_torch.access.weights import Weights, trainable
+from rademacher_torch.data.batches import Batch, map_tensors
+from rademacher_torch.runtime.copying import is_out_of_memory
+from rademacher_torch.runtime.replica import ModelReplica
+from rademacher_torch.runtime.weights import Weights, trainable
 
 Stack = dict[str, Tensor]  # weights by name, with a leading dimension of draws
 
@@ -33,13 +33,13 @@ def unstack(weights: Mapping[str, Tensor]) -> list[Stack]:
 
 
 class StackedModel:
-    def __init__(self, reader: Reader) -> None:
-        self.reader = reader
-        names = {id(weight): name for name, weight in trainable(reader.model).items()}
+    def __init__(self, replica: ModelReplica) -> None:
+        self.replica = replica
+        names = {id(weight): name for name, weight in trainable(replica.model).items()}
         # functional_call would do, but it is slow, and leaves the substitutes in a submodule that is registered twice.
         self._slots = [
             (module._parameters, key, names[id(weight)], weight)
-            for module in reader.model.modules()
+            for module in replica.model.modules()
             for key, weight in module._parameters.items()
             if id(weight) in names
         ]
@@ -53,11 +53,11 @@ class StackedModel:
                 as_images = mode.channels_last and weight.dim() == 4
                 slots[key] = weight.to(memory_format=torch.channels_last) if as_images else weight
             with torch.autocast("cpu", torch.bfloat16, enabled=mode.bfloat16, cache_enabled=False):
-                outputs, targets = with_rows(self.reader.predict(self.reader.model, batch), batch)
+                outputs, targets = self.replica.run(batch)
         finally:
             for slots, key, _, original in self._slots:
                 slots[key] = original
-        return outputs.to(self.reader.dtype), targets
+        return outputs.to(self.replica.dtype), targets
 
     def __call__(self, weights: Stack, batch: Batch, mode: Mode) -> Tensor:
         if mode.vmap and len(next(iter(weights.values()))) > 1:
@@ -69,7 +69,7 @@ class StackedModel:
         """Whether ``mode`` gives the plain outputs and gradients."""
 
         def outputs_and_gradients(mode: Mode) -> list[Tensor]:
-            originals = trainable(self.reader.model)
+            originals = trainable(self.replica.model)
             weights = {name: torch.stack([w, 0.9 * w]).detach().requires_grad_() for name, w in originals.items()}
             outputs = self(weights, batch, mode)
             slopes = torch.arange(outputs.numel(), device=outputs.device).view_as(outputs).cos()

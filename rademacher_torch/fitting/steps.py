@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rademacher_torch.access.weights import Weights
 from rademacher_torch.fitting.stacking import Stack
 from rademacher_torch.fitting.whitening import Layer, Whitener
+from rademacher_torch.runtime.weights import Weights
 
 _MOMENTUM = 0.88
 _FREE_RATE = 0.7  # of a ball's rate
@@ -24,14 +24,14 @@ class Ball:
     radii: dict[str, float]
     centre: Weights
 
-    def weights(self, shifts: Stack) -> Stack:
-        return {name: shift + self.centre[name] for name, shift in shifts.items()}
+    def weights(self, deltas: Stack) -> Stack:
+        return {name: delta + self.centre[name] for name, delta in deltas.items()}
 
-    def project(self, name: str, shift: Tensor) -> Tensor:
+    def project(self, name: str, delta: Tensor) -> Tensor:
         if self.radii[name] < math.inf:
-            matrix = as_matrix(shift)
+            matrix = as_matrix(delta)
             matrix.mul_((_INSIDE * self.radii[name] / _norm(matrix)).clamp_max_(1))
-        return shift
+        return delta
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ def orthogonalize(matrix: Tensor) -> Tensor:
     return matrix
 
 
-class Stepper:
+class ProjectedMuon:
     """One cycle's optimiser state. ``sizes`` stand in for the radii of free tensors."""
 
     def __init__(self, ball: Ball, sizes: dict[str, float], bfloat16: bool) -> None:
@@ -71,47 +71,47 @@ class Stepper:
         if whitener.mean is not None and layer.bias is not None:
             self._centred[layer.weight] = (layer.bias, whitener.mean)
 
-    def recentre(self, shifts: Stack, weights: list[str]) -> None:
+    def recentre(self, deltas: Stack, weights: list[str]) -> None:
         """Moves these free layers' outputs to zero at their inputs' mean, wherever the data lies."""
         for weight in self._centred.keys() & weights:
             bias, mean = self._centred[weight]
-            as_matrix(shifts[bias]).copy_(-as_matrix(shifts[weight]) @ mean.mT)
+            as_matrix(deltas[bias]).copy_(-as_matrix(deltas[weight]) @ mean.mT)
 
-    def shake(self, shifts: Stack, share: float, seed: int) -> None:
+    def shake(self, deltas: Stack, share: float, seed: int) -> None:
         """Leaves saddles, such as weights that are all zero, and shallow optima."""
-        generator = torch.Generator(next(iter(shifts.values())).device).manual_seed(seed)
-        for name, shift in shifts.items():
-            jolt = torch.empty_like(shift).uniform_(-2, 2, generator=generator)
+        generator = torch.Generator(next(iter(deltas.values())).device).manual_seed(seed)
+        for name, delta in deltas.items():
+            jolt = torch.empty_like(delta).uniform_(-2, 2, generator=generator)
             self._ball.project(
-                name, shift.add_(jolt, alpha=share * self._length(name, shift) / shift[0].numel() ** 0.5)
+                name, delta.add_(jolt, alpha=share * self._length(name, delta) / delta[0].numel() ** 0.5)
             )
 
-    def _length(self, name: str, shift: Tensor) -> float:
+    def _length(self, name: str, delta: Tensor) -> float:
         """The length of a step at rate 1."""
-        rate = 1.0 if shift.dim() > 2 else _VECTOR_RATE
+        rate = 1.0 if delta.dim() > 2 else _VECTOR_RATE
         if self._ball.radii[name] < math.inf:
             return rate * self._ball.radii[name]
         return _FREE_RATE * rate * self._sizes[name]
 
     @torch.no_grad()
-    def step(self, shifts: Stack, descents: Stack, rate: float) -> None:
+    def step(self, deltas: Stack, descents: Stack, rate: float) -> None:
         descents = {name: as_matrix(descent.contiguous()) for name, descent in descents.items()}
         for weight, (bias, mean) in self._centred.items():  # as if the inputs were centred
             descents[weight] = descents[weight] - descents[bias] * mean
         for name, descent in descents.items():
-            shift, radius = as_matrix(shifts[name]), self._ball.radii[name]
+            delta, radius = as_matrix(deltas[name]), self._ball.radii[name]
             if radius == 0:
                 continue
             if radius < math.inf:  # at the surface, the part that points outwards is wasted
-                outwards = (descent * shift).sum((1, 2), keepdim=True).clamp_min_(0) / radius**2
-                descent = descent.addcmul(outwards * (_norm(shift) > 0.99 * radius), shift, value=-1)
+                outwards = (descent * delta).sum((1, 2), keepdim=True).clamp_min_(0) / radius**2
+                descent = descent.addcmul(outwards * (_norm(delta) > 0.99 * radius), delta, value=-1)
             momentum = self._momenta[name] = descent.add(self._momenta.get(name, 0), alpha=_MOMENTUM)
             step = self._direction(name, descent.add(momentum, alpha=_MOMENTUM))
-            step = step.mul_(rate * self._length(name, shifts[name]) / _norm(step)).nan_to_num_(0.0, 0.0, 0.0)
-            self._ball.project(name, shift.add_(step))
+            step = step.mul_(rate * self._length(name, deltas[name]) / _norm(step)).nan_to_num_(0.0, 0.0, 0.0)
+            self._ball.project(name, delta.add_(step))
             if name in self._centred:
                 bias, mean = self._centred[name]
-                as_matrix(shifts[bias]).sub_(step @ mean.mT)
+                as_matrix(deltas[bias]).sub_(step @ mean.mT)
 
     def _direction(self, name: str, step: Tensor) -> Tensor:
         if step.shape[2] == 1:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rademacher_torch.access.weights import trainable
+from rademacher_torch.runtime.weights import trainable
 
 _DIRECTIONS = 192
 _ROWS = 1024

@@ -5,7 +5,7 @@ from rademacher_torch.certificates import certify, certify_rounded
 from rademacher_torch.functional.assessment import generalization_report
 from rademacher_torch.functional.complexity import expected_complexity, rademacher_complexity
 from rademacher_torch.functional.curve import Curve, complexity_curve
-from rademacher_torch.functional.report import Report
+from rademacher_torch.reporting.report import Report
 from rademacher_torch.results import Bound, Estimate
 
 __all__ = [

@@ -7,29 +7,29 @@ from typing import Any
 
 from torch import nn
 
-from rademacher_torch.access.checks import Task, check_task
-from rademacher_torch.access.cost import Cost, measure_cost, within_memory
-from rademacher_torch.access.data import Data, read_examples
-from rademacher_torch.access.examples import Examples
-from rademacher_torch.access.guard import derive_seed, isolated, seeded
-from rademacher_torch.access.overlap import find_overlap, signature
-from rademacher_torch.access.predict import Predict
-from rademacher_torch.access.reader import Reader
-from rademacher_torch.access.team import SOLO, Team
-from rademacher_torch.access.weights import Weights, has_diverged, match_start, unfreeze_moved
 from rademacher_torch.arguments import check_count, check_delta, check_positive
 from rademacher_torch.bounds import holdout_error_bound, holdout_loss_bound
 from rademacher_torch.classes.model import ModelClass
 from rademacher_torch.classes.protocol import FunctionClass
+from rademacher_torch.data.examples import Examples
+from rademacher_torch.data.overlap import find_overlap, signature
+from rademacher_torch.data.reading import Data, read_examples
 from rademacher_torch.fitting.planning import plan_for_loss
 from rademacher_torch.functional.complexity import as_class
 from rademacher_torch.functional.estimates import Check, ClassMaker, add_bound, add_class, unknown_complexity
 from rademacher_torch.functional.ladder import Ladder
-from rademacher_torch.functional.report import Report
 from rademacher_torch.linearized import LinearizedClass
 from rademacher_torch.linearized.gradients import check_differentiable, path_of
 from rademacher_torch.losses import Loss, check_loss
-from rademacher_torch.risk import measure_risk
+from rademacher_torch.reporting.report import Report
+from rademacher_torch.runtime.adapters import Predict
+from rademacher_torch.runtime.cost import Cost, measure_cost, within_memory
+from rademacher_torch.runtime.distributed import SINGLE_PROCESS, DistributedContext
+from rademacher_torch.runtime.random_state import derive_seed, isolated, seeded
+from rademacher_torch.runtime.replica import ModelReplica
+from rademacher_torch.runtime.risk import measure_risk
+from rademacher_torch.runtime.validators import Task, check_task
+from rademacher_torch.runtime.weights import Weights, has_diverged, match_start, unfreeze_moved
 
 DEFAULT_CLASSES: Mapping[str, ClassMaker] = {"fitted": ModelClass.around, "linearized": LinearizedClass}
 
@@ -66,9 +66,11 @@ class Assessor:
         if "memorized" in self.classes:
             raise ValueError("The name 'memorized' is taken by the tag rademacher/memorized. Choose another.")
 
-    def check_first_batch(self, reader: Reader, examples: Examples, start: Weights | None, live: nn.Module) -> Task:
+    def check_first_batch(
+        self, replica: ModelReplica, examples: Examples, start: Weights | None, live: nn.Module
+    ) -> Task:
         """Refuses a model, loss or class that would fail later."""
-        task, wide = check_task(reader, examples, self.loss, live), reader.widened()
+        task, wide = check_task(replica, examples, self.loss, live), replica.in_full_precision()
         self.task = self.task or task
         for cls in () if has_diverged(wide.model) else self._make_classes(wide.model, start).values():
             if isinstance(cls, LinearizedClass):
@@ -79,29 +81,29 @@ class Assessor:
 
     def assess(
         self,
-        reader: Reader,
+        replica: ModelReplica,
         start: Weights | None,
         train: Examples | None,
         val: Examples,
         work: "Work",
-        team: Team = SOLO,
+        ranks: DistributedContext = SINGLE_PROCESS,
     ) -> Report:
         """Losses and estimated bounds. Call it under ``isolated``, after ``check_first_batch``."""
         if start is not None:
-            unfreeze_moved(reader.model, start)
-        wide = reader.widened()
+            unfreeze_moved(replica.model, start)
+        wide = replica.in_full_precision()
 
         def attempt(cost: Cost) -> Report:
-            with team.together():
-                return self._assess(reader, wide, start, train, val, cost, work, team)
+            with ranks.propagate_errors():
+                return self._assess(replica, wide, start, train, val, cost, work, ranks)
 
-        with team.together():
+        with ranks.propagate_errors():
             cost = measure_cost(wide, val)
             self._forget_other_data(train, val)
         return within_memory(cost, attempt)
 
-    def add_holdout(self, report: Report, flaws: tuple[str, ...], log_candidates: float) -> None:
-        """Certificates from the validation set, unless it has ``flaws``."""
+    def add_holdout(self, report: Report, violations: tuple[str, ...], log_candidates: float) -> None:
+        """Certificates from the validation set, unless it has ``violations``."""
         assert self.task is not None
         val = report.val
         bounds = {"certified/holdout_loss": holdout_loss_bound(val.loss, val.examples, self.delta, log_candidates)}
@@ -112,8 +114,8 @@ class Assessor:
             else:  # a share of each example's labels is no coin flip
                 error = holdout_loss_bound(val.error, val.examples, self.delta, log_candidates)
             bounds["certified/holdout_error"] = error
-        if flaws:
-            report.withheld |= dict.fromkeys(bounds, " ".join(flaws))
+        if violations:
+            report.withheld |= dict.fromkeys(bounds, " ".join(violations))
         else:
             report.bounds |= bounds
 
@@ -136,31 +138,31 @@ class Assessor:
 
     def _assess(
         self,
-        reader: Reader,
-        wide: Reader,
+        replica: ModelReplica,
+        wide: ModelReplica,
         start: Weights | None,
         train: Examples | None,
         val: Examples,
         cost: Cost,
         work: "Work",
-        team: Team,
+        ranks: DistributedContext,
     ) -> Report:
         task = self.task
         assert task is not None
         granted = work.granted(cost)
-        report, spent = Report(str(task), measure_risk(reader, task, val, cost, team)), cost.evaluation(len(val))
+        report, spent = Report(str(task), measure_risk(replica, task, val, cost, ranks)), cost.evaluation(len(val))
         if train is not None:
             measured = train[: max(_FEWEST_TRAINING_ROWS, int(min(_RISK_SHARE * granted / cost.evaluation(1), 2**60)))]
             measured = train if len(train) < 1.5 * len(measured) else measured
-            report.train, report.n = measure_risk(reader, task, measured, cost, team), len(train)
+            report.train, report.n = measure_risk(replica, task, measured, cost, ranks), len(train)
             spent += cost.evaluation(len(measured))
             if self.start_gap is None and start is not None:
                 with path_of(wide, match_start(wide.model, start)) as path:
                     path.go(0)
-                    held_out, seen = (measure_risk(wide, task, part, cost, team).loss for part in (val, measured))
+                    held_out, seen = (measure_risk(wide, task, part, cost, ranks).loss for part in (val, measured))
                 self.start_gap = held_out - seen
 
-        check = Check(wide, task, cost, train, val, self.start_gap or 0.0, self.delta, granted == math.inf, team)
+        check = Check(wide, task, cost, train, val, self.start_gap or 0.0, self.delta, granted == math.inf, ranks)
         epoch = len(train or val) / val.batch_size * cost.training_step(val.batch_size)
         if epoch <= _SMALL_EPOCH and len(check.batches) <= _FEW_BATCHES:
             check, granted = replace(check, every_batch=True), max(granted, _SMALL_RUN_FLOOR)
@@ -188,9 +190,9 @@ class Work:
         return max(self.floor, self.steps * cost.training_step(self.batch_size))
 
 
-def validation_flaws(train: Examples | None, val: Examples) -> tuple[str, ...]:
+def validation_violations(train: Examples | None, val: Examples) -> tuple[str, ...]:
     overlap = None if train is None else find_overlap(train, val, 2 * _FEWEST_TRAINING_ROWS)
-    return val.flaws + ((overlap,) if overlap else ())
+    return val.violations + ((overlap,) if overlap else ())
 
 
 def generalization_report(
@@ -224,12 +226,12 @@ def generalization_report(
     match_start(model, start)
     with isolated(derive_seed(seed)):
         train, val = (read_shuffled(data, seed, stream) for stream, data in enumerate((train_data, val_data)))
-        reader = Reader(model, predict)
+        replica = ModelReplica(model, predict)
         for examples in (val, train):
-            assessor.check_first_batch(reader, examples, start, model)
+            assessor.check_first_batch(replica, examples, start, model)
         work = Work(epochs * len(train) / train.batch_size, train.batch_size, _REPORT_FLOOR)
-        report = assessor.assess(reader, start, train, val, work)
-        assessor.add_holdout(report, validation_flaws(train, val), log_candidates)
+        report = assessor.assess(replica, start, train, val, work)
+        assessor.add_holdout(report, validation_violations(train, val), log_candidates)
     return report
 
 

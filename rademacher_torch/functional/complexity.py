@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rademacher_torch.access.batches import as_tensors
-from rademacher_torch.access.data import Data, from_batch, read_examples
-from rademacher_torch.access.examples import Examples
-from rademacher_torch.access.guard import derive_seed, isolated, seeded
-from rademacher_torch.access.predict import Predict
 from rademacher_torch.arguments import check_count
 from rademacher_torch.classes.finite import FiniteClass
 from rademacher_torch.classes.model import ModelClass
 from rademacher_torch.classes.protocol import FunctionClass, Restriction, Sample
+from rademacher_torch.data.batches import as_tensors
+from rademacher_torch.data.examples import Examples
+from rademacher_torch.data.reading import Data, from_batch, read_examples
 from rademacher_torch.losses import Loss, check_loss
 from rademacher_torch.pooling import pooled
 from rademacher_torch.results import Estimate
+from rademacher_torch.runtime.adapters import Predict
+from rademacher_torch.runtime.random_state import derive_seed, isolated, seeded
 from rademacher_torch.signs import draw_signs, enumerate_signs
 
 MOST_DRAWS = 10**7
@@ -137,7 +137,7 @@ def estimate(cls: FunctionClass, sample: Sample, draws: int | None = None, signs
         method="enumerated" if enumerated and restriction.method == "exact" else restriction.method,
         converged=restriction.converged(),
         subject=restriction.subject,
-        certifiable=restriction.fixed_in_advance and given is None and not sample.examples.flaws,
+        certifiable=restriction.fixed_in_advance and given is None and not sample.examples.violations,
     )
 
 

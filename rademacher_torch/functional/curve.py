@@ -6,16 +6,16 @@ from typing import Any
 from torch import nn
 from tqdm.auto import tqdm
 
-from rademacher_torch.access.data import Data
-from rademacher_torch.access.guard import derive_seed, isolated, seeded
-from rademacher_torch.access.predict import Predict
 from rademacher_torch.arguments import check_count
 from rademacher_torch.classes.finite import FiniteClass
 from rademacher_torch.classes.protocol import FunctionClass, Sample
+from rademacher_torch.data.reading import Data
 from rademacher_torch.functional.complexity import as_class, estimate, read_inputs
 from rademacher_torch.losses import Loss
-from rademacher_torch.plots import plot_curve
+from rademacher_torch.reporting.figures import plot_curve
 from rademacher_torch.results import Estimate
+from rademacher_torch.runtime.adapters import Predict
+from rademacher_torch.runtime.random_state import derive_seed, isolated, seeded
 
 _GROWTH = 4
 

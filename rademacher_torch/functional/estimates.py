@@ -8,27 +8,27 @@ from typing import Any
 import torch
 
 from rademacher_torch import formulas
-from rademacher_torch.access.checks import Task
-from rademacher_torch.access.cost import Cost, measure_cost
-from rademacher_torch.access.examples import Examples
-from rademacher_torch.access.guard import derive_seed
-from rademacher_torch.access.predict import default_predict
-from rademacher_torch.access.reader import Reader
-from rademacher_torch.access.team import Team
-from rademacher_torch.access.weights import Weights, match_start, trainable
 from rademacher_torch.bounds import LOSS_CEILING, generalization_bound
 from rademacher_torch.classes.model import ModelClass
 from rademacher_torch.classes.protocol import FunctionClass, Sample
+from rademacher_torch.data.examples import Examples
 from rademacher_torch.fitting.planning import plan_for_loss
 from rademacher_torch.fitting.search import MEMORIZED
 from rademacher_torch.functional.complexity import estimate
 from rademacher_torch.functional.curve import Curve
 from rademacher_torch.functional.ladder import Climb, Ladder
-from rademacher_torch.functional.report import TRAINING_LOSS, Report
 from rademacher_torch.linearized import LinearizedClass, linearized_complexity
 from rademacher_torch.pooling import pooled
+from rademacher_torch.reporting.report import TRAINING_LOSS, Report
 from rademacher_torch.results import Bound, Estimate
-from rademacher_torch.risk import Risk
+from rademacher_torch.runtime.adapters import default_predict
+from rademacher_torch.runtime.cost import Cost, measure_cost
+from rademacher_torch.runtime.distributed import DistributedContext
+from rademacher_torch.runtime.random_state import derive_seed
+from rademacher_torch.runtime.replica import ModelReplica
+from rademacher_torch.runtime.risk import Risk
+from rademacher_torch.runtime.validators import Task
+from rademacher_torch.runtime.weights import Weights, match_start, trainable
 
 ClassMaker = Callable[[Any, Any], Any]  # of the model and the start
 
@@ -37,14 +37,14 @@ _BATCH_SHARE = 0.2  # of a fitted class's work; the ladder gets the rest
 
 @dataclass(frozen=True)
 class Check:
-    """What the classes of one check share. ``reader`` is float32 or wider, and the examples are in random order.
+    """What the classes of one check share. ``replica`` is float32 or wider, and the examples are in random order.
 
     Attributes:
         start_gap: How much better the start did on the training set than on the validation set.
         every_batch: Fit all validation batches, whatever they cost.
     """
 
-    reader: Reader
+    replica: ModelReplica
     task: Task
     cost: Cost
     train: Examples | None
@@ -52,7 +52,7 @@ class Check:
     start_gap: float
     delta: float
     every_batch: bool
-    team: Team
+    ranks: DistributedContext
 
     @property
     def batches(self) -> list[Examples]:
@@ -116,20 +116,20 @@ def _bound(train: Risk, n: int, complexity: Estimate, check: Check) -> Bound:
     return replace(bound, terms=terms, delta=check.delta)
 
 
-def _reader_of(cls: ModelClass | LinearizedClass, check: Check) -> tuple[Reader, Cost]:
-    if cls.model is check.reader.model:
-        return check.reader, check.cost
-    reader = Reader(cls.model, check.reader.predict).widened()
-    return reader, replace(measure_cost(reader, check.val), memory=check.cost.memory)
+def _replica_of(cls: ModelClass | LinearizedClass, check: Check) -> tuple[ModelReplica, Cost]:
+    if cls.model is check.replica.model:
+        return check.replica, check.cost
+    replica = ModelReplica(cls.model, check.replica.predict).in_full_precision()
+    return replica, replace(measure_cost(replica, check.val), memory=check.cost.memory)
 
 
 def _linearized(
     report: Report, name: str, cls: LinearizedClass, check: Check, work: float, seed: int
 ) -> tuple[Estimate, str | None]:
-    (reader, cost), n = _reader_of(cls, check), len(check.train or check.val)
-    start = match_start(reader.model, cls.start)
+    (replica, cost), n = _replica_of(cls, check), len(check.train or check.val)
+    start = match_start(replica.model, cls.start)
     found = linearized_complexity(
-        reader, check.task, start, check.train, check.val, cost, n=n, work=work, seed=seed, team=check.team
+        replica, check.task, start, check.train, check.val, cost, n=n, work=work, seed=seed, ranks=check.ranks
     )
     report.batches[name] = [value for value in found.batch_values if math.isfinite(value)]
     if found.failure is None and check.train is not None:
@@ -141,10 +141,10 @@ def _linearized(
 def _fitted(
     report: Report, name: str, cls: ModelClass, check: Check, ladder: Ladder, work: float, seed: int
 ) -> tuple[Estimate, str | None]:
-    reader, cost = _reader_of(cls, check)
-    ball = cls.ball(reader)
-    plan = plan_for_loss(reader, check.task.loss, ball.radii, check.val, cost)
-    climb = Climb(ladder, reader, plan, ball, seed, check.team)
+    replica, cost = _replica_of(cls, check)
+    ball = cls.ball(replica)
+    plan = plan_for_loss(replica, check.task.loss, ball.radii, check.val, cost)
+    climb = Climb(ladder, replica, plan, ball, seed, check.ranks)
     share = work if check.train is None else _BATCH_SHARE * work
     on_batches = climb.fit_batches(check.batches, share, check.every_batch)
     report.batches[name] = [each.value for each in on_batches]
@@ -156,7 +156,7 @@ def _fitted(
     converged = [each for each in curve if each.converged]
     if not converged:
         return unknown_complexity(len(check.batches[0])), "No fit has converged within the budget yet."
-    return converged[-1], _outside(trainable(reader.model), ball.centre, ball.radii)
+    return converged[-1], _outside(trainable(replica.model), ball.centre, ball.radii)
 
 
 def _outside(weights: Weights, centre: Weights, radii: dict[str, float]) -> str | None:
@@ -167,11 +167,11 @@ def _outside(weights: Weights, centre: Weights, radii: dict[str, float]) -> str 
 
 
 def _on_batches(report: Report, name: str, cls: FunctionClass, check: Check, seed: int) -> Estimate:
-    predict = None if check.reader.predict is default_predict else check.reader.predict
+    predict = None if check.replica.predict is default_predict else check.replica.predict
     mine = {
         number: estimate(cls, Sample(batch, True, check.task.loss, predict, derive_seed(seed, number)))
-        for number, batch in check.team.mine(check.batches)
+        for number, batch in check.ranks.share(check.batches)
     }
-    found = {number: each for part in check.team.gather(mine) for number, each in part.items()}
+    found = {number: each for part in check.ranks.gather(mine) for number, each in part.items()}
     report.batches[name] = [found[number].value for number in sorted(found)]
     return pooled(found[number] for number in sorted(found))

@@ -10,20 +10,20 @@ from typing import Any
 
 import torch
 
-from rademacher_torch.access.examples import Examples
-from rademacher_torch.access.guard import derive_seed, seeded
-from rademacher_torch.access.reader import Reader
-from rademacher_torch.access.team import Team
-from rademacher_torch.access.weights import named_tensors
 from rademacher_torch.bounds import LOSS_CEILING
-from rademacher_torch.fitting.ground import Ground
+from rademacher_torch.data.examples import Examples
 from rademacher_torch.fitting.problem import Plan, Problem
 from rademacher_torch.fitting.schedule import cycle_work
 from rademacher_torch.fitting.search import MEMORIZED, Progress, Search
+from rademacher_torch.fitting.start import SearchStart
 from rademacher_torch.fitting.steps import Ball
 from rademacher_torch.functional.complexity import standard_error
 from rademacher_torch.functional.curve import Curve, ladder_sizes
 from rademacher_torch.results import Estimate
+from rademacher_torch.runtime.distributed import DistributedContext
+from rademacher_torch.runtime.random_state import derive_seed, seeded
+from rademacher_torch.runtime.replica import ModelReplica
+from rademacher_torch.runtime.weights import named_tensors
 from rademacher_torch.signs import draw_signs
 
 _HEADROOM = 1.4
@@ -97,7 +97,8 @@ class Ladder:
     def from_state(cls, state: dict[str, Any]) -> "Ladder":
         ladder = cls(**state)
         ladder.batches, ladder.rungs = ({k: Fit(**v) for k, v in state[part].items()} for part in ("batches", "rungs"))
-        if state["pending"] is not None:
+        ladder.pending = ladder.progress = None
+        if state["pending"] is not None and "deltas" in state["progress"]:  # a released search begins again
             ladder.pending, ladder.progress = Fit(**state["pending"]), Progress(**state["progress"])
         return ladder
 
@@ -110,27 +111,29 @@ def _draws(problem: Problem) -> int:
 class Climb:
     """One check's work on a ``Ladder``."""
 
-    def __init__(self, ladder: Ladder, reader: Reader, plan: Plan, ball: Ball, seed: int, team: Team) -> None:
-        self._ladder, self._reader, self._plan, self._ball = ladder, reader, plan, ball
-        self._seed, self._team = seed, team
-        fixed = [t for t in named_tensors(reader.model).values() if not t.requires_grad]
+    def __init__(
+        self, ladder: Ladder, replica: ModelReplica, plan: Plan, ball: Ball, seed: int, ranks: DistributedContext
+    ) -> None:
+        self._ladder, self._replica, self._plan, self._ball = ladder, replica, plan, ball
+        self._seed, self._ranks = seed, ranks
+        fixed = [t for t in named_tensors(replica.model).values() if not t.requires_grad]
         checksum = sum(float(torch.linalg.vector_norm(t.float()).nan_to_num(0.0, 0.0)) for t in fixed)
-        self._fixed = team.gather(float(checksum))[0]
+        self._fixed = ranks.gather(float(checksum))[0]
 
     def fit_batches(self, batches: list[Examples], work: float, every: bool) -> list[Estimate]:
         """Fits the first batches until ``work`` is spent, or ``every`` one. Each rank takes its own."""
         ladder, known = self._ladder, self._ladder.batches
         stale = [n for n, batch in enumerate(batches) if not self._holds(known.get(n), len(batch))]
-        problem = Problem(self._reader, self._plan, self._ball, batches[0])
+        problem = Problem(self._replica, self._plan, self._ball, batches[0])
         cycles = _CYCLES_IN_SMALL_RUNS if every else _FEWEST_CYCLES
         price = 1.1 * sum(cycle_work(problem, level, _draws(problem)) for level in range(cycles))
         ladder.batch_savings = 0.0 if every else ladder.batch_savings + work
-        for first in range(0, len(stale), self._team.size):
+        for first in range(0, len(stale), self._ranks.size):
             if not every and ladder.batch_savings < max(0.0, price - _CREDIT * work):
                 break
-            limit = max(price, work / len(stale) if every else ladder.batch_savings / self._team.size)
-            wave = self._team.mine(stale[first : first + self._team.size])
-            for fits in self._team.gather({n: self._fit_batch(n, batches[n], limit) for _, n in wave}):
+            limit = max(price, work / len(stale) if every else ladder.batch_savings / self._ranks.size)
+            wave = self._ranks.share(stale[first : first + self._ranks.size])
+            for fits in self._ranks.gather({n: self._fit_batch(n, batches[n], limit) for _, n in wave}):
                 known.update(fits)
                 ladder.batch_savings -= 0.0 if every else sum(fit.work for fit in fits.values())
         current = [known[n] for n, batch in enumerate(batches) if self._holds(known.get(n), len(batch))]
@@ -169,10 +172,10 @@ class Climb:
     def _search(self, problem: Problem, stream: tuple[int, int], progress: Progress | None = None) -> Search:
         signs = draw_signs(1, len(problem.examples), seeded(self._seed, *stream))
         signs = torch.cat([signs, -signs])[: _draws(problem) if progress is None else len(progress.values)]
-        return Search(Ground(problem), signs, derive_seed(self._seed, *stream), MEMORIZED, progress)
+        return Search(SearchStart(problem), signs, derive_seed(self._seed, *stream), MEMORIZED, progress)
 
     def _fit_batch(self, number: int, batch: Examples, work: float) -> Fit:
-        problem = Problem(self._reader, self._plan, self._ball, batch)
+        problem = Problem(self._replica, self._plan, self._ball, batch)
         search = self._search(problem, (0, number))
         search.run(work)
         value = float(search.gains.mean())
@@ -202,7 +205,9 @@ class Climb:
     def _advance(self, fit: Fit, train: Examples, is_on_budget: bool) -> bool:
         """Runs the cycles that the savings pay for, and says whether the fit is finished."""
         ladder = self._ladder
-        problem = Problem(self._reader, self._plan, replace(self._ball, radii=fit.radii), train[: fit.size], self._team)
+        problem = Problem(
+            self._replica, self._plan, replace(self._ball, radii=fit.radii), train[: fit.size], self._ranks
+        )
         level = 0 if ladder.progress is None else ladder.progress.level
         if ladder.savings < cycle_work(problem, level, _draws(problem)) + self._plan.cost.evaluation(fit.size):
             return False

@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from rademacher_torch.access.checks import check_task
-from rademacher_torch.access.cost import measure_cost
-from rademacher_torch.access.reader import Reader
-from rademacher_torch.access.weights import Weights, match_start
 from rademacher_torch.classes.protocol import Restriction, Sample
 from rademacher_torch.linearized.gradients import check_differentiable, exact_supremum
+from rademacher_torch.runtime.cost import measure_cost
+from rademacher_torch.runtime.replica import ModelReplica
+from rademacher_torch.runtime.validators import check_task
+from rademacher_torch.runtime.weights import Weights, match_start
 
 
 class LinearizedClass:
@@ -26,14 +26,14 @@ class LinearizedClass:
     def restrict(self, sample: Sample) -> Restriction:
         if not sample.supervised:
             raise ValueError("LinearizedClass linearizes the loss, so it needs targets. Pass y.")
-        reader = Reader(self.model, sample.predict).widened()
-        loss = check_task(reader, sample.examples, sample.loss, self.model).loss
-        check_differentiable(reader, loss, sample.examples)
-        start = match_start(reader.model, self.start)
-        chunk = measure_cost(reader, sample.examples).fast_batch
+        replica = ModelReplica(self.model, sample.predict).in_full_precision()
+        loss = check_task(replica, sample.examples, sample.loss, self.model).loss
+        check_differentiable(replica, loss, sample.examples)
+        start = match_start(replica.model, self.start)
+        chunk = measure_cost(replica, sample.examples).fast_batch
 
         def suprema(signs: Tensor) -> Tensor:
-            values = [exact_supremum(reader, loss, start, sample.examples, row, chunk) for row in signs]
+            values = [exact_supremum(replica, loss, start, sample.examples, row, chunk) for row in signs]
             return torch.tensor(values, dtype=torch.float64)
 
         return Restriction(

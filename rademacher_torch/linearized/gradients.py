@@ -6,15 +6,15 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from rademacher_torch.access.examples import Examples
-from rademacher_torch.access.reader import Reader
-from rademacher_torch.access.weights import Weights, named_tensors, trainable
+from rademacher_torch.data.examples import Examples
 from rademacher_torch.losses import Loss, ZeroOne, per_example
+from rademacher_torch.runtime.replica import ModelReplica
+from rademacher_torch.runtime.weights import Weights, named_tensors, trainable
 
 
-def check_differentiable(reader: Reader, loss: Loss, examples: Examples) -> None:
-    values = per_example(loss, *reader(next(examples[:2].batches())))
-    if isinstance(loss, ZeroOne) or (trainable(reader.model) and not values.requires_grad):
+def check_differentiable(replica: ModelReplica, loss: Loss, examples: Examples) -> None:
+    values = per_example(loss, *replica(next(examples[:2].batches())))
+    if isinstance(loss, ZeroOne) or (trainable(replica.model) and not values.requires_grad):
         raise ValueError(
             "The linearized class needs the gradient of the loss, and this loss (or the model's output) has none. "
             "Use SoftError(), or follow the fitted class alone: classes={'fitted': ModelClass.around}."
@@ -22,7 +22,7 @@ def check_differentiable(reader: Reader, loss: Loss, examples: Examples) -> None
 
 
 def signed_gradient(
-    reader: Reader,
+    replica: ModelReplica,
     loss: Loss,
     examples: Examples,
     signs: Tensor,
@@ -35,13 +35,13 @@ def signed_gradient(
 
     ``watch`` is shown the gradient by the outputs. With ``accumulate`` the result includes that of the last call.
     """
-    weights = trainable(reader.model)
+    weights = trainable(replica.model)
     if not accumulate:
         for weight in weights.values():
             weight.grad = None
     done = 0
     for batch, count in examples.counted_batches(chunk) if weights else ():
-        outputs, targets = reader(batch)
+        outputs, targets = replica(batch)
         if watch is not None:
             outputs.register_hook(watch)
         values = per_example(loss, outputs, targets)
@@ -53,10 +53,12 @@ def signed_gradient(
     return {name: p.grad for name, p in weights.items() if p.grad is not None}
 
 
-def exact_supremum(reader: Reader, loss: Loss, start: Weights, examples: Examples, signs: Tensor, chunk: int) -> float:
+def exact_supremum(
+    replica: ModelReplica, loss: Loss, start: Weights, examples: Examples, signs: Tensor, chunk: int
+) -> float:
     """``(1/m) sum_j |theta_j - start_j| |sum_i s_i g_ij|`` at the current weights."""
-    weights, total = trainable(reader.model), 0.0
-    for name, gradient in signed_gradient(reader, loss, examples, signs, chunk).items():
+    weights, total = trainable(replica.model), 0.0
+    for name, gradient in signed_gradient(replica, loss, examples, signs, chunk).items():
         total += float(movement(weights[name], start[name]).mul_(as_matrix(gradient)).abs_().sum())
     return total / len(examples)
 
@@ -74,10 +76,10 @@ def movement(weight: Tensor, start: Tensor) -> Tensor:
 class Path:
     """Puts a private model anywhere on the line from its start to its weights. Buffers move along."""
 
-    def __init__(self, reader: Reader, start: Weights) -> None:
+    def __init__(self, replica: ModelReplica, start: Weights) -> None:
         self._moved = [
             (t, start[name], t.detach().clone())
-            for name, t in named_tensors(reader.model).items()
+            for name, t in named_tensors(replica.model).items()
             if name in start and (t.is_floating_point() or t.is_complex()) and not t.equal(start[name].to(t))
         ]
 
@@ -91,10 +93,10 @@ class Path:
 
 
 @contextmanager
-def path_of(reader: Reader, start: Weights) -> Iterator[Path]:
-    path = Path(reader, start)
+def path_of(replica: ModelReplica, start: Weights) -> Iterator[Path]:
+    path = Path(replica, start)
     try:
         yield path
     finally:
         path.go(1)
-        reader.model.zero_grad()
+        replica.model.zero_grad()

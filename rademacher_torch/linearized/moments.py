@@ -17,16 +17,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rademacher_torch.access.checks import Task
-from rademacher_torch.access.cost import Cost
-from rademacher_torch.access.examples import Examples
-from rademacher_torch.access.guard import seeded
-from rademacher_torch.access.reader import Reader
-from rademacher_torch.access.team import SOLO, Team
-from rademacher_torch.access.weights import Weights
 from rademacher_torch.bounds import LOSS_CEILING
+from rademacher_torch.data.examples import Examples
 from rademacher_torch.linearized.gradients import exact_supremum
 from rademacher_torch.linearized.passes import Matrices, Passes, Squares, along_path
+from rademacher_torch.runtime.cost import Cost
+from rademacher_torch.runtime.distributed import SINGLE_PROCESS, DistributedContext
+from rademacher_torch.runtime.random_state import seeded
+from rademacher_torch.runtime.replica import ModelReplica
+from rademacher_torch.runtime.validators import Task
+from rademacher_torch.runtime.weights import Weights
 from rademacher_torch.signs import draw_signs
 
 _SMALLEST_PASS, _LARGEST_PASS = 16, 128
@@ -60,7 +60,7 @@ class LinearizedComplexity:
 
 
 def linearized_complexity(
-    reader: Reader,
+    replica: ModelReplica,
     task: Task,
     start: Weights,
     train: Examples | None,
@@ -70,22 +70,22 @@ def linearized_complexity(
     n: int,
     work: float = math.inf,
     seed: int = 0,
-    team: Team = SOLO,
+    ranks: DistributedContext = SINGLE_PROCESS,
 ) -> LinearizedComplexity:
     """For each coordinate, ``E g^2`` is the larger of its values on held-out and on training examples.
 
-    ``reader`` is float32 or wider, ``start`` has its names, and the examples are in random order. At most ``work`` is
+    ``replica`` is float32 or wider, ``start`` has its names, and the examples are in random order. At most ``work`` is
     spent, unless it cannot buy 58 small passes or the features are so rare that a subsample would miss them. Without
     ``train`` only ``batch_values`` means anything. The caller adds the gap measured at the start.
     """
     size = min(val.batch_size, n, len(val))
     count = min(work * (1 if train is None else _BATCH_SHARE) / cost.gradient(size), _MOST_BATCHES)
     batches = _batches(val[: len(val) // size * size], size, max(_FEWEST_BATCHES, int(count)))
-    batch_values = _batch_values(reader, task, start, batches, cost, seed, team)
+    batch_values = _batch_values(replica, task, start, batches, cost, seed, ranks)
     spent = len(batches) * cost.gradient(size)
     if train is None:
         return LinearizedComplexity(LOSS_CEILING, 0.0, batch_values, {}, "there are no training examples", spent)
-    passes = Passes(reader, task.loss, start, cost, seed, team)
+    passes = Passes(replica, task.loss, start, cost, seed, ranks)
     if not passes.weights:
         return LinearizedComplexity(0.0, 0.0, batch_values, {}, None, spent)
 
@@ -99,10 +99,10 @@ def linearized_complexity(
     squares = Squares(passes.weights)
     passes.add_squares(squares, held_out)
     deviations: Matrices = {}
-    effective = _merge(squares, deviations, team)
+    effective = _merge(squares, deviations, ranks)
     squares = Squares(passes.weights)
     _add_training(passes, squares, deviations, train, size, max(_FEWEST_PASSES, affordable - 2 * len(held_out)))
-    effective = min(effective, _merge(squares, deviations, team))
+    effective = min(effective, _merge(squares, deviations, ranks))
 
     pulls = passes.mean_gradient(held_out)
     distinct = min(len(val), sum(map(len, batches)))
@@ -116,7 +116,7 @@ def linearized_complexity(
         failure = "the gradients are not finite"
     elif effective < _FEWEST_EFFECTIVE_EXAMPLES:
         failure = "the outputs are saturated, so hardly any example has a gradient"
-    spread = _relative_error(sorted(itertools.chain(*team.gather(squares.sizes))))
+    spread = _relative_error(sorted(itertools.chain(*ranks.gather(squares.sizes))))
     value, stderr = (LOSS_CEILING, 0.0) if failure else (value, value * spread)
     return LinearizedComplexity(value, stderr, batch_values, by_layer, failure, spent + passes.work)
 
@@ -140,14 +140,20 @@ def _divide(examples: Examples, parts: int) -> list[Examples]:
 
 
 def _batch_values(
-    reader: Reader, task: Task, start: Weights, batches: list[Examples], cost: Cost, seed: int, team: Team
+    replica: ModelReplica,
+    task: Task,
+    start: Weights,
+    batches: list[Examples],
+    cost: Cost,
+    seed: int,
+    ranks: DistributedContext,
 ) -> list[float]:
     suprema = torch.zeros(len(batches), dtype=torch.float64)
-    for number, batch in team.mine(batches):
+    for number, batch in ranks.share(batches):
         signs = draw_signs(1, len(batch), seeded(seed, _BATCH, number))[0]
-        suprema[number] = exact_supremum(reader, task.loss, start, batch, signs, cost.fast_batch)
-    reader.model.zero_grad()
-    return team.sum(suprema).tolist()
+        suprema[number] = exact_supremum(replica, task.loss, start, batch, signs, cost.fast_batch)
+    replica.model.zero_grad()
+    return ranks.sum(suprema).tolist()
 
 
 def _add_training(
@@ -175,19 +181,19 @@ def _unseen(passes: Passes, squares: Squares, deviations: Matrices) -> Tensor:
     """For each tensor, the share of its movement in coordinates for which no example has given a gradient."""
     shares = []
     for name, sums in squares.sums.items():
-        seen = passes.team.sum(sums).bool().logical_or_(deviations[name])
+        seen = passes.ranks.sum(sums).bool().logical_or_(deviations[name])
         moved = passes.movement(name).abs_()
         total = float(moved.sum())
         shares.append(float(moved.masked_fill_(seen, 0).sum()) / total if total else 0.0)
     return torch.tensor(shares)
 
 
-def _merge(squares: Squares, deviations: Matrices, team: Team) -> float:
+def _merge(squares: Squares, deviations: Matrices, ranks: DistributedContext) -> float:
     """Raises ``deviations`` to the root mean squares, and returns how many examples those really rest on."""
     for name in list(squares.sums):
-        root = team.sum(squares.sums.pop(name)).div_(squares.examples).sqrt_().bfloat16()  # half the memory
+        root = ranks.sum(squares.sums.pop(name)).div_(squares.examples).sqrt_().bfloat16()  # half the memory
         deviations[name] = torch.maximum(root, deviations.get(name, root), out=root)
-    total, total_of_squares = team.sum(squares.activity)
+    total, total_of_squares = ranks.sum(squares.activity)
     return float((total**2 / total_of_squares).nan_to_num(0.0))
 
 

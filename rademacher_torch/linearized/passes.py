@@ -7,15 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rademacher_torch.access.cost import PER_BYTE, PER_CALL, Cost
-from rademacher_torch.access.examples import Examples
-from rademacher_torch.access.guard import seeded
-from rademacher_torch.access.reader import Reader
-from rademacher_torch.access.team import Team
-from rademacher_torch.access.weights import Weights, trainable
+from rademacher_torch.data.examples import Examples
 from rademacher_torch.linearized.axes import RANK, Axes, AxesSearch, Turn
 from rademacher_torch.linearized.gradients import as_matrix, movement, path_of, signed_gradient
 from rademacher_torch.losses import Loss
+from rademacher_torch.runtime.cost import PER_BYTE, PER_CALL, Cost
+from rademacher_torch.runtime.distributed import DistributedContext
+from rademacher_torch.runtime.random_state import seeded
+from rademacher_torch.runtime.replica import ModelReplica
+from rademacher_torch.runtime.weights import Weights, trainable
 from rademacher_torch.signs import draw_signs
 
 Matrices = dict[str, Tensor]
@@ -57,9 +57,11 @@ class Squares:
 class Passes:
     """Runs jobs on a private model, which each call leaves as it found it, and counts their work."""
 
-    def __init__(self, reader: Reader, loss: Loss, start: Weights, cost: Cost, seed: int, team: Team) -> None:
-        self._reader, self._loss, self._start, self._cost, self._seed = reader, loss, start, cost, seed
-        self.team, self.weights, self.work = team, trainable(reader.model), 0.0
+    def __init__(
+        self, replica: ModelReplica, loss: Loss, start: Weights, cost: Cost, seed: int, ranks: DistributedContext
+    ) -> None:
+        self._replica, self._loss, self._start, self._cost, self._seed = replica, loss, start, cost, seed
+        self.ranks, self.weights, self.work = ranks, trainable(replica.model), 0.0
         self._axes = dict.fromkeys(self.weights, Axes())
         self._typical = {name: float(self.movement(name).abs_().mean()) for name in self.weights}
 
@@ -84,9 +86,9 @@ class Passes:
             for search in searches.values() if number else ():
                 search.iterate()
             self._charge(jobs)
-            self._run_signed(jobs if self.team.rank == 0 else [], add)
+            self._run_signed(jobs if self.ranks.rank == 0 else [], add)
         for name, search in searches.items():
-            self._axes[name] = Axes(tuple(Turn.towards(self.team.sum(image)) for image in search.images))
+            self._axes[name] = Axes(tuple(Turn.towards(self.ranks.sum(image)) for image in search.images))
 
     def add_squares(self, squares: Squares, jobs: list[Job]) -> None:
         def add(job: Job, gradients: Matrices) -> None:
@@ -100,22 +102,22 @@ class Passes:
 
         self._charge(jobs)
         squares.examples += sum(len(job.examples) for job in jobs)
-        self._run_signed([job for _, job in self.team.mine(jobs)], add, squares.watch)
+        self._run_signed([job for _, job in self.ranks.share(jobs)], add, squares.watch)
 
     def mean_gradient(self, jobs: list[Job]) -> Matrices:
         self._charge(jobs)
         count = sum(len(job.examples) for job in jobs)
-        self._reader.model.zero_grad()
-        with path_of(self._reader, self._start) as path:
-            for _, job in self.team.mine(jobs):
+        self._replica.model.zero_grad()
+        with path_of(self._replica, self._start) as path:
+            for _, job in self.ranks.share(jobs):
                 path.go(job.share)
                 shares = torch.full((len(job.examples),), 1 / count)
-                signed_gradient(self._reader, self._loss, job.examples, shares, len(shares), accumulate=True)
+                signed_gradient(self._replica, self._loss, job.examples, shares, len(shares), accumulate=True)
             mine = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in self.weights.items()}
-        return {name: self._axes[name].coordinates_(self._team_sum(mine.pop(name))) for name in self.weights}
+        return {name: self._axes[name].coordinates_(self._ranks_sum(mine.pop(name))) for name in self.weights}
 
-    def _team_sum(self, tensor: Tensor) -> Tensor:
-        return self.team.sum(as_matrix(tensor).contiguous())
+    def _ranks_sum(self, tensor: Tensor) -> Tensor:
+        return self.ranks.sum(as_matrix(tensor).contiguous())
 
     def _charge(self, jobs: list[Job]) -> None:
         self.work += sum(self.price(len(job.examples)) for job in jobs)
@@ -123,9 +125,9 @@ class Passes:
     def _run_signed(
         self, jobs: list[Job], use: Callable[[Job, Matrices], None], watch: Callable[[Tensor], None] | None = None
     ) -> None:
-        with path_of(self._reader, self._start) as path:
+        with path_of(self._replica, self._start) as path:
             for job in jobs:
                 path.go(job.share)
                 signs = draw_signs(1, len(job.examples), seeded(self._seed, *job.stream))[0]
-                gradients = signed_gradient(self._reader, self._loss, job.examples, signs, len(signs), watch=watch)
+                gradients = signed_gradient(self._replica, self._loss, job.examples, signs, len(signs), watch=watch)
                 use(job, {name: as_matrix(gradients.pop(name)) for name in list(gradients)})

@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
-from rademacher_torch.access.data import read_examples
-from rademacher_torch.access.guard import isolated
-from rademacher_torch.access.reader import Reader
 from rademacher_torch.certificates.ball import ball_limit
+from rademacher_torch.data.reading import read_examples
+from rademacher_torch.runtime.random_state import isolated
+from rademacher_torch.runtime.replica import ModelReplica
 from tests.certificates.problems import Custom, blobs, seeded_model
 
 X, Y = blobs(257)  # the last batch holds one example
@@ -22,7 +22,7 @@ def limit(model, radii, centre=None, data=X):
     if not isinstance(radii, dict):
         radii = {name: radii for name, weight in model.named_parameters() if weight.requires_grad}
     with isolated():
-        return ball_limit(Reader(model).widened(), read_examples(data), radii, centre)
+        return ball_limit(ModelReplica(model).in_full_precision(), read_examples(data), radii, centre)
 
 
 @pytest.mark.parametrize("data", [X, (X, Y)], ids=["inputs", "pairs"])
@@ -118,7 +118,7 @@ def test_an_unbounded_tensor_or_input_has_no_limit():
 def test_it_costs_at_most_one_pass_and_leaves_no_hooks(activation, rows):
     sizes = []
     layers = nn.Sequential(nn.Linear(6, 4), activation(), nn.Linear(4, 1))
-    reader = Reader(Custom(lambda m, x: sizes.append(len(x)) or m.layers(x), layers=layers))
-    ball_limit(reader, read_examples(X), dict.fromkeys(reader.model.state_dict(), 1.0), None)
+    replica = ModelReplica(Custom(lambda m, x: sizes.append(len(x)) or m.layers(x), layers=layers))
+    ball_limit(replica, read_examples(X), dict.fromkeys(replica.model.state_dict(), 1.0), None)
     assert sum(sizes) == rows
-    assert not any(module._forward_hooks or module._forward_pre_hooks for module in reader.model.modules())
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in replica.model.modules())

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from rademacher_torch.access.data import read_examples
-from rademacher_torch.access.guard import seeded
 from rademacher_torch.certificates import certify
+from rademacher_torch.data.reading import read_examples
+from rademacher_torch.runtime.random_state import seeded
 from tests.certificates.problems import Custom, fit_least_squares, true_error, two_gaussians
 
 X, Y = two_gaussians(700, 5, 2.5)

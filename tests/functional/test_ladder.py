@@ -5,24 +5,24 @@ import torch
 from torch import nn
 
 from rademacher_torch import ModelClass
-from rademacher_torch.access.cost import measure_cost
-from rademacher_torch.access.data import from_batch
-from rademacher_torch.access.reader import Reader
-from rademacher_torch.access.team import SOLO
+from rademacher_torch.data.reading import from_batch
 from rademacher_torch.fitting.planning import plan_for_loss
 from rademacher_torch.functional.ladder import Climb, Ladder
 from rademacher_torch.losses import SoftError
+from rademacher_torch.runtime.cost import measure_cost
+from rademacher_torch.runtime.distributed import SINGLE_PROCESS
+from rademacher_torch.runtime.replica import ModelReplica
 
 
 @pytest.fixture
 def climb():
     examples = from_batch((torch.randn(512, 100), torch.randint(2, (512,))))
-    reader = Reader(nn.Linear(100, 1))
+    replica = ModelReplica(nn.Linear(100, 1))
 
     def climb(ladder, radius, grant):
-        ball = ModelClass(reader.model, radius).ball(reader)
-        plan = plan_for_loss(reader, SoftError(), ball.radii, examples, measure_cost(reader, examples))
-        return Climb(ladder, reader, plan, ball, 0, SOLO).climb(examples, 8, grant)
+        ball = ModelClass(replica.model, radius).ball(replica)
+        plan = plan_for_loss(replica, SoftError(), ball.radii, examples, measure_cost(replica, examples))
+        return Climb(ladder, replica, plan, ball, 0, SINGLE_PROCESS).climb(examples, 8, grant)
 
     return climb
 

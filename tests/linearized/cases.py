@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from rademacher_torch.access.checks import check_task
-from rademacher_torch.access.cost import measure_cost
-from rademacher_torch.access.data import read_examples
-from rademacher_torch.access.reader import Reader
+from rademacher_torch.data.reading import read_examples
 from rademacher_torch.linearized import linearized_complexity
+from rademacher_torch.runtime.cost import measure_cost
+from rademacher_torch.runtime.replica import ModelReplica
+from rademacher_torch.runtime.validators import check_task
 
 
 def mlp(inputs, width, outputs):
@@ -49,9 +49,9 @@ def train(model, data, steps, rate=1e-2, objective=F.cross_entropy):
 
 
 def arguments(model, start, train_data, val_data, loss=None):
-    reader, val = Reader(model), read_examples(val_data)
+    replica, val = ModelReplica(model), read_examples(val_data)
     train_examples = None if train_data is None else read_examples(train_data)
-    return reader, check_task(reader, val, loss), start, train_examples, val, measure_cost(reader, val)
+    return replica, check_task(replica, val, loss), start, train_examples, val, measure_cost(replica, val)
 
 
 def estimate(model, start, train_data, val_data, loss=None, **options):

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
-from rademacher_torch.access.team import Team
 from rademacher_torch.linearized import linearized_complexity
 from rademacher_torch.linearized.axes import Axes
 from rademacher_torch.linearized.passes import Passes
+from rademacher_torch.runtime.distributed import DistributedContext
 from tests.linearized.cases import (
     MODELS,
     arguments,
@@ -73,14 +73,14 @@ def test_value_matches_the_formula_on_per_example_gradients(small_passes):
 @pytest.mark.parametrize("name", MODELS)
 def test_covers_the_gap_and_restores_the_model(name):
     model, start, data, val = trained(name)
-    reader, *rest = arguments(model, start, data, val)
-    result = linearized_complexity(reader, *rest, n=200)
+    replica, *rest = arguments(model, start, data, val)
+    result = linearized_complexity(replica, *rest, n=200)
     gap = true_loss(model, MODELS[name][1](5000, seed=2)) - true_loss(model, data)
     assert result.failure is None
     assert 0 < gap < 2 * result.value < 15 * gap
     assert sum(result.by_layer.values()) == pytest.approx(result.value)
-    torch.testing.assert_close(reader.model.state_dict(), model.state_dict(), rtol=0, atol=0)
-    assert all(p.grad is None for p in reader.model.parameters())
+    torch.testing.assert_close(replica.model.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert all(p.grad is None for p in replica.model.parameters())
 
 
 def test_value_falls_as_the_root_of_n_and_repeats_with_the_seed():
@@ -125,11 +125,11 @@ def test_an_accurate_model_is_not_taken_for_a_saturated_one():
 
 def test_an_error_on_the_path_leaves_the_model_as_it_was(monkeypatch):
     model, start, data, val = trained("mlp", steps=5)
-    reader, *rest = arguments(model, start, data, val)
+    replica, *rest = arguments(model, start, data, val)
     monkeypatch.setattr("rademacher_torch.linearized.axes.AxesSearch.add", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        linearized_complexity(reader, *rest, n=200)
-    torch.testing.assert_close(reader.model.state_dict(), model.state_dict(), rtol=0, atol=0)
+        linearized_complexity(replica, *rest, n=200)
+    torch.testing.assert_close(replica.model.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("passes", [60, 150])
@@ -137,11 +137,11 @@ def test_work_is_respected_and_counts_every_example_run(passes):
     torch.manual_seed(0)
     model, data, val = mlp(20, 32, 3), noisy_clusters(20_000), noisy_clusters(20_000, seed=1)
     start = train(model, (data[0][:500], data[1][:500]), 20)
-    reader, task, *rest, cost = arguments(model, start, data, val)
-    work = passes * Passes(reader, task.loss, start, cost, 0, Team()).price(128)
+    replica, task, *rest, cost = arguments(model, start, data, val)
+    work = passes * Passes(replica, task.loss, start, cost, 0, DistributedContext()).price(128)
     sizes = []
-    reader.model.register_forward_hook(lambda _, inputs, outputs: sizes.append(len(outputs)))
-    result = linearized_complexity(reader, task, *rest, cost, n=20_000, work=work)
+    replica.model.register_forward_hook(lambda _, inputs, outputs: sizes.append(len(outputs)))
+    result = linearized_complexity(replica, task, *rest, cost, n=20_000, work=work)
     assert sum(map(cost.gradient, sizes)) <= result.work <= work
     assert result.work > 0.9 * work
 
@@ -169,7 +169,7 @@ def test_weights_that_only_decayed_do_not_pass_for_rare_features():
 
 
 @dataclass(frozen=True)
-class ThreadTeam(Team):
+class ThreadTeam(DistributedContext):
     slots: list = field(default_factory=list)
     barrier: threading.Barrier | None = None
 
@@ -186,14 +186,14 @@ class ThreadTeam(Team):
 
 
 @pytest.mark.parametrize(("name", "size"), [("normalised cnn", 2), ("tied text", 3), ("functional sparse", 17)])
-def test_any_team_gives_the_same_answer(name, size):
+def test_any_ranks_gives_the_same_answer(name, size):
     problem = trained(name, n=2500, steps=5)
     alone = estimate(*problem, work=0)
     slots, barrier = [None] * size, threading.Barrier(size, timeout=60)
     copies = [arguments(*problem) for _ in range(size)]
 
     def run(rank):
-        return linearized_complexity(*copies[rank], n=2500, work=0, team=ThreadTeam(rank, size, None, slots, barrier))
+        return linearized_complexity(*copies[rank], n=2500, work=0, ranks=ThreadTeam(rank, size, None, slots, barrier))
 
     with ThreadPoolExecutor(size) as pool:
         results = list(pool.map(run, range(size)))

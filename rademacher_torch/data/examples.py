@@ -8,7 +8,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from rademacher_torch.access.batches import Batch, can_join, join, row_count, select_rows
+from rademacher_torch.data.batches import Batch, can_join, join, row_count, select_rows
 
 
 class Source(Protocol):
@@ -22,7 +22,7 @@ class Examples:
 
     Attributes:
         batch_size: The size of the user's own batches.
-        flaws: Reasons why the rows are no plain sample of the distribution. Any of them voids a certificate.
+        violations: Reasons why the rows are no plain sample of the distribution. Any of them voids a certificate.
         identities: For each row, which row of which dataset object it is, where that is known.
         is_partial: They were taken from an iterable as it passed, and more may follow.
     """
@@ -31,7 +31,7 @@ class Examples:
     start: int
     stop: int
     batch_size: int
-    flaws: tuple[str, ...] = ()
+    violations: tuple[str, ...] = ()
     identities: Tensor | None = None
     is_partial: bool = False
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from rademacher_torch.access.guard import find_generators, isolated
+from rademacher_torch.runtime.random_state import find_generators, isolated
 
 _SAMPLER_REPEATS = 4  # an endless sampler is cut off after this many times the dataset's length
 

@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from rademacher_torch.access import batches
-from rademacher_torch.access.batches import Batch
-from rademacher_torch.access.copying import is_out_of_memory
-from rademacher_torch.access.examples import Examples
-from rademacher_torch.access.guard import isolated
-from rademacher_torch.access.predict import adapter_help, default_predict
-from rademacher_torch.access.reader import Reader, with_rows
+from rademacher_torch.data import batches
+from rademacher_torch.data.batches import Batch
+from rademacher_torch.data.examples import Examples
 from rademacher_torch.losses import Loss, MarginLoss, MultiLabelError, SoftError, check_loss, per_example
+from rademacher_torch.runtime.adapters import adapter_help, default_predict
+from rademacher_torch.runtime.copying import is_out_of_memory
+from rademacher_torch.runtime.random_state import isolated
+from rademacher_torch.runtime.replica import ModelReplica, with_rows
 
 PROBE_SIZE = 32
 _SHAPE_ONLY = ("View", "Reshape", "Squeeze", "Unsqueeze", "Select", "Slice", "Permute", "Clone", "ToCopy", "Clamp")
@@ -51,13 +51,13 @@ def check_finite(batch: Batch, targets: Tensor | None = None) -> None:
             )
 
 
-def probe(reader: Reader, examples: Examples, live: nn.Module | None = None) -> tuple[Tensor, Any]:
+def probe(replica: ModelReplica, examples: Examples, live: nn.Module | None = None) -> tuple[Tensor, Any]:
     """Runs the first examples, checks how the model was read, and returns their outputs and targets."""
     batch, count = next(examples[:PROBE_SIZE].counted_batches(min(PROBE_SIZE, examples.batch_size)))
     with buffers_kept(live), isolated():
-        outputs, targets = _first_call(reader, batch, count)
+        outputs, targets = _first_call(replica, batch, count)
         if count > 2:  # outputs left over from the live model's last batch may fit one size by chance
-            _first_call(reader, *next(examples[: count - 1].counted_batches(count - 1)))
+            _first_call(replica, *next(examples[: count - 1].counted_batches(count - 1)))
     if live is not None:
         own = {id(p) for p in live.parameters()}
         if any(id(getattr(node, "variable", None)) in own for node in graph_nodes(outputs)):
@@ -68,16 +68,16 @@ def probe(reader: Reader, examples: Examples, live: nn.Module | None = None) -> 
     if not outputs.isfinite().all():
         check_finite(batch, targets)
     elif count > 1 and batches.row_count(batch) == count:
-        _check_batch_mates(reader, batch, outputs.detach())
-    if reader.predict is default_predict and isinstance(batch, Mapping) and outputs.dim() == 3 and targets is not None:
-        _check_not_next_token(reader, batch, outputs.detach(), targets)
+        _check_batch_mates(replica, batch, outputs.detach())
+    if replica.predict is default_predict and isinstance(batch, Mapping) and outputs.dim() == 3 and targets is not None:
+        _check_not_next_token(replica, batch, outputs.detach(), targets)
     return outputs, targets
 
 
-def check_task(reader: Reader, examples: Examples, loss: Loss | None, live: nn.Module | None = None) -> Task:
+def check_task(replica: ModelReplica, examples: Examples, loss: Loss | None, live: nn.Module | None = None) -> Task:
     """``probe``, and then the checks of the loss, which defaults to ``SoftError``."""
     check_loss(loss)
-    outputs, targets = probe(reader, examples, live)
+    outputs, targets = probe(replica, examples, live)
     if not isinstance(targets, Tensor):
         batch = next(examples[:PROBE_SIZE].batches())
         raise ValueError(
@@ -116,10 +116,10 @@ def check_logits(outputs: Tensor, class_dim: int | None, remedy: str) -> None:
         )
 
 
-def _first_call(reader: Reader, batch: Batch, count: int) -> tuple[Tensor, Any]:
+def _first_call(replica: ModelReplica, batch: Batch, count: int) -> tuple[Tensor, Any]:
     try:
-        with reader.precision():
-            result: Any = with_rows(reader.predict(reader.model, reader.place(batch, copy=True)), batch)
+        with replica.precision():
+            result: Any = with_rows(replica.predict(replica.model, replica.place(batch, copy=True)), batch)
     except Exception as error:
         if is_out_of_memory(error):
             raise
@@ -143,15 +143,15 @@ def _first_call(reader: Reader, batch: Batch, count: int) -> tuple[Tensor, Any]:
     return outputs.to(torch.promote_types(outputs.dtype, torch.float32)), targets
 
 
-def _check_batch_mates(reader: Reader, batch: Batch, outputs: Tensor) -> None:
+def _check_batch_mates(replica: ModelReplica, batch: Batch, outputs: Tensor) -> None:
     """Replaces the later examples by copies of another. The shapes stay, so kernels and rounding do too."""
     kept = len(outputs) // 2
     rows = torch.arange(len(outputs))
     with isolated():
-        again = reader(batches.select_rows(batch, rows.clamp_max(kept - 1)))[0].detach()
+        again = replica(batches.select_rows(batch, rows.clamp_max(kept - 1)))[0].detach()
     if again.shape != outputs.shape:  # the adapter pads to the longest example, so there is nothing to compare
         return
-    rough = reader.dtype.itemsize < 4 or reader.precision is not Reader.FULL_PRECISION
+    rough = replica.dtype.itemsize < 4 or replica.precision is not ModelReplica.FULL_PRECISION
     if (again[:kept] - outputs[:kept]).abs().max() > (5e-2 if rough else 1e-3) * outputs.abs().max():
         raise ValueError(
             "An example's output depends on the other examples in its batch, so the loss is not a function of one "
@@ -161,13 +161,13 @@ def _check_batch_mates(reader: Reader, batch: Batch, outputs: Tensor) -> None:
         )
 
 
-def _check_not_next_token(reader: Reader, batch: Batch, logits: Tensor, labels: Tensor) -> None:
+def _check_not_next_token(replica: ModelReplica, batch: Batch, logits: Tensor, labels: Tensor) -> None:
     """Causal language models shift the labels inside their own loss, which only that loss reveals."""
     if "input_ids" not in batch or labels.shape != logits.shape[:2] or labels.shape[1] < 2:
         return
     try:
         with torch.no_grad():
-            own = reader.model(**reader.place(batch)).loss
+            own = replica.model(**replica.place(batch)).loss
     except (TypeError, AttributeError):  # it has no loss of its own
         return
     shifted, aligned = (F.cross_entropy(z.mT, y) for z, y in ((logits[:, :-1], labels[:, 1:]), (logits, labels)))

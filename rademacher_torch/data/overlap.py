@@ -7,8 +7,8 @@ from scipy import special
 from torch import Tensor
 
 from rademacher_torch import formulas
-from rademacher_torch.access.batches import leaves
-from rademacher_torch.access.examples import Examples
+from rademacher_torch.data.batches import leaves
+from rademacher_torch.data.examples import Examples
 
 _FALSE_ALARMS = 1e-3
 

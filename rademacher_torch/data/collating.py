@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from rademacher_torch.access.batches import Batch, as_tensors, map_tensors, row_count, size_in_bytes
-from rademacher_torch.access.examples import BlockSource
-from rademacher_torch.access.guard import derive_seed, find_generators, isolated
+from rademacher_torch.data.batches import Batch, as_tensors, map_tensors, row_count, size_in_bytes
+from rademacher_torch.data.examples import BlockSource
+from rademacher_torch.runtime.random_state import derive_seed, find_generators, isolated
 
 Span = tuple[int, int]
 

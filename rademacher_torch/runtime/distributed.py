@@ -13,15 +13,15 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Team:
+class DistributedContext:
     """All ranks hold the same examples. Every rank must make the same calls to ``sum`` and ``gather``."""
 
     rank: int = 0
     size: int = 1
     device: torch.device | None = None
 
-    def mine(self, jobs: list[T]) -> list[tuple[int, T]]:
-        """This rank's jobs, with their numbers. Seeding by number makes the result the same for any team."""
+    def share(self, jobs: list[T]) -> list[tuple[int, T]]:
+        """This rank's jobs, numbered. Seeding by number makes the result the same on any number of ranks."""
         return list(enumerate(jobs))[self.rank :: self.size]
 
     def sum(self, tensor: Tensor) -> Tensor:
@@ -38,26 +38,26 @@ class Team:
         if self.size > 1:
             dist.all_gather_object(values, value)
         for item in values:
-            if isinstance(item, TeamError):
+            if isinstance(item, RankError):
                 raise item
         return values
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def propagate_errors(self) -> Iterator[None]:
         """An error on one rank is raised on all, at their next ``sum`` or ``gather`` or at the end of the block."""
         try:
             yield
-        except TeamError:
+        except RankError:
             raise
         except Exception as error:
             if self.size > 1:
-                self.gather(TeamError(f"On rank {self.rank}: {type(error).__name__}: {error}"))
+                self.gather(RankError(f"On rank {self.rank}: {type(error).__name__}: {error}"))
             raise
         self.gather(None)
 
 
-class TeamError(RuntimeError):
+class RankError(RuntimeError):
     """An error on one rank, raised on all."""
 
 
-SOLO = Team()
+SINGLE_PROCESS = DistributedContext()

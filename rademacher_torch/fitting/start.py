@@ -9,18 +9,18 @@ from torch import Tensor
 from rademacher_torch.fitting.head import HeadSolver, head_solver
 from rademacher_torch.fitting.problem import Problem
 from rademacher_torch.fitting.stacking import Stack, unstack
-from rademacher_torch.fitting.steps import Stepper
+from rademacher_torch.fitting.steps import ProjectedMuon
 from rademacher_torch.fitting.whitening import Layer, Whitener, find_layers, input_rows, record_inputs
 
 
-class Ground:
+class SearchStart:
     """``first_layers`` see only the data, so their whiteners never change. ``sizes`` scale the free tensors' steps."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.first_layers: dict[Layer, Whitener] = {}
         self.sizes: dict[str, float] = {}
-        self._layers = find_layers(problem.reader.model)
+        self._layers = find_layers(problem.replica.model)
 
     @cached_property
     def origin(self) -> tuple[Stack, Tensor]:
@@ -29,16 +29,16 @@ class Ground:
         own = {n: ball.project(n, (w - ball.centre[n]).contiguous()[None]) for n, w in self.problem.own.items()}
         values = self.problem.values(own)
         # Trained weights saturate the outputs, so a ball is searched from its centre.
-        return {name: shift if ball.radii[name] == math.inf else shift.zero_() for name, shift in own.items()}, values
+        return {name: delta if ball.radii[name] == math.inf else delta.zero_() for name, delta in own.items()}, values
 
     @cached_property
     def head(self) -> HeadSolver | None:
         return head_solver(self.problem, self.origin[0])
 
-    def whiten(self, stepper: Stepper, shifts: Stack, same_weights: bool) -> None:
-        """Gives ``stepper`` each layer's whitener at these weights."""
+    def whiten(self, optimizer: ProjectedMuon, deltas: Stack, same_weights: bool) -> None:
+        """Gives ``optimizer`` each layer's whitener at these weights."""
         problem = self.problem
-        weights = problem.ball.weights({name: shift[:1] if same_weights else shift for name, shift in shifts.items()})
+        weights = problem.ball.weights({name: delta[:1] if same_weights else delta for name, delta in deltas.items()})
         rows: dict[Layer, list[Tensor]] = {}
         fixed = set()
         for draw in unstack({name: weight.requires_grad_() for name, weight in weights.items()}):
@@ -55,7 +55,7 @@ class Ground:
             whiteners[layer] = Whitener(torch.stack(parts), centred=is_free)
         self.first_layers |= {layer: whiteners[layer] for layer in fixed & whiteners.keys()}
         for layer, whitener in (whiteners | self.first_layers).items():
-            stepper.whiten(layer, whitener)
+            optimizer.whiten(layer, whitener)
         if not self.sizes:
             self.sizes.update(_free_sizes(problem.own, self.first_layers))
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from rademacher_torch.arguments import check_positive
 from rademacher_torch.functional.curve import Curve
-from rademacher_torch.plots import plot_layers, plot_terms
+from rademacher_torch.reporting.figures import plot_layers, plot_terms
 from rademacher_torch.results import Bound, Estimate
-from rademacher_torch.risk import Risk
+from rademacher_torch.runtime.risk import Risk
 
 TRAINING_LOSS = "training loss"
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rademacher_torch.access.batches import Batch, map_tensors, row_count
-from rademacher_torch.access.copying import private_copy
-from rademacher_torch.access.predict import Predict, default_predict
+from rademacher_torch.data.batches import Batch, map_tensors, row_count
+from rademacher_torch.runtime.adapters import Predict, default_predict
+from rademacher_torch.runtime.copying import private_copy
 
 
 def with_rows(result: Any, batch: Batch) -> Any:
@@ -20,7 +20,7 @@ def with_rows(result: Any, batch: Batch) -> Any:
     return tuple(part[None] if isinstance(part, Tensor) and part.shape[:1] != (1,) else part for part in result)
 
 
-class Reader:
+class ModelReplica:
     """A private evaluation-mode copy of ``model`` with its adapter. Build and use it under ``isolated``.
 
     Args:
@@ -42,7 +42,7 @@ class Reader:
         self.device = weights[0].device if weights else torch.device("cpu")
         self.dtype = weights[0].dtype if weights else torch.get_default_dtype()
 
-    def widened(self) -> "Reader":
+    def in_full_precision(self) -> "ModelReplica":
         """The same model in float32 or wider, for gradients. It shares this copy if that is wide enough."""
         wide = copy.copy(self)
         wide.precision, wide.dtype = self.FULL_PRECISION, torch.promote_types(self.dtype, torch.float32)
@@ -56,9 +56,14 @@ class Reader:
             lambda t: t.to(self.device, self.dtype if t.is_floating_point() else t.dtype, copy=copy), batch
         )
 
+    def run(self, batch: Batch) -> tuple[Tensor, Any]:
+        """Outputs and targets of a batch that is already placed, in the caller's precision."""
+        outputs, targets = with_rows(self.predict(self.model, batch), batch)
+        return outputs, targets
+
     def __call__(self, batch: Batch) -> tuple[Tensor, Any]:
         """Outputs, in float32 or wider, and targets (None if the batch has none)."""
         # Copied, because a model may change its input in place, and the batch may be a view of the user's data.
         with self.precision():
-            outputs, targets = with_rows(self.predict(self.model, self.place(batch, copy=True)), batch)
+            outputs, targets = self.run(self.place(batch, copy=True))
         return outputs.to(torch.promote_types(outputs.dtype, torch.float32)), targets

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from rademacher_torch.access.copying import unwrap
+from rademacher_torch.runtime.copying import unwrap
 
 Weights = Mapping[str, Tensor]
 

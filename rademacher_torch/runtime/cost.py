@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from rademacher_torch.access.batches import size_in_bytes
-from rademacher_torch.access.checks import PROBE_SIZE, graph_nodes
-from rademacher_torch.access.copying import is_out_of_memory
-from rademacher_torch.access.examples import Examples
-from rademacher_torch.access.reader import Reader
+from rademacher_torch.data.batches import size_in_bytes
+from rademacher_torch.data.examples import Examples
+from rademacher_torch.runtime.copying import is_out_of_memory
+from rademacher_torch.runtime.replica import ModelReplica
+from rademacher_torch.runtime.validators import PROBE_SIZE, graph_nodes
 
 T = TypeVar("T")
 
@@ -64,10 +64,10 @@ class Cost:
         return min(self.largest_batch, max(PROBE_SIZE, min(4096, int(_FAST_BYTES / self.activation_bytes))))
 
 
-def measure_cost(reader: Reader, examples: Examples) -> Cost:
+def measure_cost(replica: ModelReplica, examples: Examples) -> Cost:
     batch, count = next(examples[:8].counted_batches())
-    weights = [p for p in reader.model.parameters() if p.requires_grad]
-    stored = {p.untyped_storage().data_ptr() for p in reader.model.parameters()}
+    weights = [p for p in replica.model.parameters() if p.requires_grad]
+    stored = {p.untyped_storage().data_ptr() for p in replica.model.parameters()}
     saved: dict[int, int] = {}
 
     def record(tensor: Tensor) -> Tensor:
@@ -76,13 +76,13 @@ def measure_cost(reader: Reader, examples: Examples) -> Cost:
         return tensor
 
     with FlopCounterMode(display=False) as counter, torch.autograd.graph.saved_tensors_hooks(record, lambda t: t):
-        outputs = reader(batch)[0]
-    total = sum(p.numel() for p in reader.model.parameters())
+        outputs = replica(batch)[0]
+    total = sum(p.numel() for p in replica.model.parameters())
     trained = sum(p.numel() for p in weights)
     flops = counter.get_total_flops() / count or 2.0 * total  # fused recurrent kernels are not counted
     # Frozen layers save nothing for the backward pass, and still need room.
     activations = max(sum(saved.values()) / count, size_in_bytes(batch) / count, flops / 256, 4.0)
-    calls = max(sum(1 for _ in graph_nodes(outputs)), sum(1 for _ in reader.model.modules()))
+    calls = max(sum(1 for _ in graph_nodes(outputs)), sum(1 for _ in replica.model.modules()))
     return Cost(flops, 2 * flops * trained / max(total, 1), activations, calls, trained)
 
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from rademacher_torch.access import batches
-from rademacher_torch.access.batches import Batch
-from rademacher_torch.access.collating import DatasetSource
-from rademacher_torch.access.datasets import WEIGHTED, loader_rows, row_identities, unwrap_subsets
-from rademacher_torch.access.examples import BlockSource, Examples, TensorSource
-from rademacher_torch.access.guard import find_generators, isolated
+from rademacher_torch.data import batches
+from rademacher_torch.data.batches import Batch
+from rademacher_torch.data.collating import DatasetSource
+from rademacher_torch.data.examples import BlockSource, Examples, TensorSource
+from rademacher_torch.data.loaders import WEIGHTED, loader_rows, row_identities, unwrap_subsets
+from rademacher_torch.runtime.random_state import find_generators, isolated
 
 DEFAULT_BATCH_SIZE = 128
 STREAM_BYTES = 2**32
@@ -146,13 +146,13 @@ def _from_dataset(
     transform: Callable[[Batch], Batch] | None,
     cache: bool,
 ) -> Examples:
-    rows, flaws = loader_rows(loader)
+    rows, violations = loader_rows(loader)
     rows = rows if only is None else only
     _check_not_empty(len(rows))
     identities = row_identities(loader.dataset, rows)
     firsts = torch.from_numpy(np.sort(np.unique(identities.numpy(), return_index=True)[1]))
     if len(firsts) < len(rows):
-        flaws = (WEIGHTED,)
+        violations = (WEIGHTED,)
     if shuffle is not None:
         firsts = firsts[torch.randperm(len(firsts), generator=shuffle)]
     rows, identities = rows[firsts], identities[firsts]
@@ -160,7 +160,7 @@ def _from_dataset(
     base, base_rows = unwrap_subsets(loader.dataset, rows)
     if type(base) is torch_data.TensorDataset and loader.collate_fn is torch_data.default_collate and not transform:
         source = TensorSource(batches.as_tensors(list(base.tensors)), base_rows)
-        return Examples(source, 0, len(rows), batch_size, flaws, identities)
+        return Examples(source, 0, len(rows), batch_size, violations, identities)
     return Examples(
-        DatasetSource(loader, rows, batch_size, transform, cache), 0, len(rows), batch_size, flaws, identities
+        DatasetSource(loader, rows, batch_size, transform, cache), 0, len(rows), batch_size, violations, identities
     )

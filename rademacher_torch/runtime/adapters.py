@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from rademacher_torch.access.batches import Batch, describe
+from rademacher_torch.data.batches import Batch, describe
 
 Predict = Callable[[Any, Batch], tuple[Tensor, Tensor | None]]
 

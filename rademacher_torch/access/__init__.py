@@ -1,1 +1,0 @@
-"""Reads the user's model and data without changing either."""

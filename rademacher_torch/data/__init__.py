@@ -1,0 +1,1 @@
+"""Batches, the examples that are kept, and the record of rows."""
