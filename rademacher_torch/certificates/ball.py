@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -33,9 +34,11 @@ def ball_limit(replica: ModelReplica, examples: Examples, radii: Mapping[str, fl
 def _limit(replica: ModelReplica, examples: Examples, radii: Mapping[str, float], centre: Weights | None) -> float:
     tracer = Tracer(replica, {*radii, *trainable(replica.model)})
     first = tracer(*next(examples[:2].counted_batches()))
-    names, outputs = _operand_names(tracer, first), first.outputs[0].numel()
+    names = _operand_names(tracer, first)
+    outputs = first.outputs[0].numel()
     if outputs > 2:
         return math.inf
+
     squares = 0.0
     for batch, count in examples.counted_batches():
         trace = tracer(batch, count)
@@ -43,13 +46,21 @@ def _limit(replica: ModelReplica, examples: Examples, radii: Mapping[str, float]
             return math.inf
         squares += float(trace.chain.features.square().sum())
     length = math.sqrt(squares / len(examples))
+
     steps = list(zip(first.chain.steps, names, strict=True))
     readout = torch.tensor([1.0] if outputs == 1 else [-1.0, 1.0], dtype=torch.float64)
-    if any(step.kind == "relu" or (step.kind == "matmul" and name is not None) for step, name in steps[1:]):
-        norms = {name: radii[name] + (0.0 if centre is None else _norm(centre[name])) for name in names if name}
-        layers = _layer_norms(steps, norms, first.chain.features.shape[1])
-        return _norm(readout) * _of_network(layers, length) / math.sqrt(len(examples))
-    return _of_linear_model(steps, radii, readout, length) / math.sqrt(len(examples))
+    if _is_linear(steps):
+        return _of_linear_model(steps, radii, readout, length) / math.sqrt(len(examples))
+    norms = {name: radii[name] for name in names if name is not None}
+    if centre is not None:
+        norms = {name: radius + _norm(centre[name]) for name, radius in norms.items()}
+    layers = _layer_norms(steps, norms, first.chain.features.shape[1])
+    return _norm(readout) * _of_network(layers, length) / math.sqrt(len(examples))
+
+
+def _is_linear(steps: _Steps) -> bool:
+    """Whether the score is affine in the parameters: after the first step, no ReLU and no trained matrix."""
+    return not any(step.kind == "relu" or (step.kind == "matmul" and name is not None) for step, name in steps[1:])
 
 
 def _operand_names(tracer: Tracer, trace: Trace) -> list[str | None]:
@@ -75,27 +86,48 @@ def _of_linear_model(steps: _Steps, radii: Mapping[str, float], readout: Tensor,
         elif step.kind == "matmul":
             readout = step.operand.detach().cpu().double() @ readout
         elif step.kind == "scale":
-            readout = step.operand.cpu() * readout
+            readout = step.operand * readout
     return total
+
+
+@dataclass
+class _LayerNorms:
+    """An affine map so far. Until it has a matrix, its weight is ``gain`` times an identity of norm ``identity``."""
+
+    gain: float
+    bias: float
+    identity: float
+
+    @classmethod
+    def of_identity(cls, width: int) -> "_LayerNorms":
+        return cls(gain=1.0, bias=0.0, identity=math.sqrt(width))
+
+    def scale(self, factor: float) -> None:
+        self.gain *= factor
+        self.bias *= factor
+
+    def limits(self) -> tuple[float, float]:
+        return self.gain * self.identity, self.bias
 
 
 def _layer_norms(steps: _Steps, norms: Mapping[str, float], width: int) -> list[tuple[float, float]]:
     """Limits on the Frobenius norms of the weight and the bias of each affine map between ReLUs."""
     layers = []
-    gain, bias, identity = 1.0, 0.0, math.sqrt(width)  # a layer without a matrix has the identity's norm
+    layer = _LayerNorms.of_identity(width)
     for step, name in steps:
         norm = _norm(step.operand) if name is None else norms[name]
         if step.kind == "matmul":
-            gain, bias, identity, width = gain * norm, bias * norm, 1.0, step.operand.shape[1]
+            layer.scale(norm)
+            layer.identity = 1.0
+            width = step.operand.shape[1]
         elif step.kind == "scale":
-            largest = float(step.operand.abs().max())
-            gain, bias = gain * largest, bias * largest
+            layer.scale(float(step.operand.abs().max()))
         elif step.kind == "shift":
-            bias += norm
+            layer.bias += norm
         elif step.kind == "relu":
-            layers.append((gain * identity, bias))
-            gain, bias, identity = 1.0, 0.0, math.sqrt(width)
-    return [*layers, (gain * identity, bias)]
+            layers.append(layer.limits())
+            layer = _LayerNorms.of_identity(width)
+    return [*layers, layer.limits()]
 
 
 def _of_network(layers: Sequence[tuple[float, float]], length: float) -> float:
@@ -103,12 +135,12 @@ def _of_network(layers: Sequence[tuple[float, float]], length: float) -> float:
     *hidden, (weight, bias) = layers
     if not hidden:
         return weight * length + bias
-    constant = float(
-        any(norm > 0 for _, norm in layers)
-    )  # the input that the biases act on, handed from layer to layer
+    # The biases act on a constant input, which is handed from layer to layer.
+    has_bias = any(bias_norm > 0 for _, bias_norm in layers)
+    constant = 1.0 if has_bias else 0.0
     product = math.prod(math.hypot(*layer, constant) for layer in hidden) * math.hypot(weight, bias)
     return golowich_factor(len(layers)) * product * math.hypot(length, constant)
 
 
 def _norm(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor.detach().double()))
+    return float(torch.linalg.vector_norm(tensor.detach().cpu().double()))

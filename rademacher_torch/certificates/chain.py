@@ -47,7 +47,10 @@ class Step:
 
 @dataclass(frozen=True)
 class Chain:
-    """Steps applied to ``features``, which has one row for each example. They took ``operations`` operations."""
+    """Steps applied to ``features``, which has one row for each example. They took ``operations`` operations.
+
+    The features are in float64, and so on the host: not every device has that type.
+    """
 
     features: Tensor
     steps: tuple[Step, ...] = ()
@@ -55,7 +58,7 @@ class Chain:
 
     @classmethod
     def starting_at(cls, features: Tensor) -> "Chain":
-        features = torch.atleast_1d(features.detach()).to(torch.float64, copy=True)
+        features = torch.atleast_1d(features.detach()).cpu().to(torch.float64, copy=True)
         return cls(features.reshape(len(features), -1))
 
     def extended(
@@ -73,8 +76,12 @@ class Chain:
             fits = activation.dim() == 2 and len(activation) == len(self.features)
         else:
             fits = activation.shape == result.shape
-        steps = _steps(name, args, position, result, len(self.features)) if fits else None
-        return None if steps is None else Chain(self.features, (*self.steps, *steps), self.operations + 1)
+        if not fits:
+            return None
+        steps = _steps(name, args, position, result, len(self.features))
+        if steps is None:
+            return None
+        return Chain(self.features, (*self.steps, *steps), self.operations + 1)
 
     def matches(self, other: "Chain") -> bool:
         return len(self.steps) == len(other.steps) and all(map(Step.matches, self.steps, other.steps))
@@ -86,22 +93,44 @@ def fills_storage(tensor: Tensor) -> bool:
 
 
 def _steps(name: str, args: Sequence[Any], position: int, result: Tensor, rows: int) -> list[Step] | None:
-    nothing = result.new_empty(0)
+    nothing = torch.empty(0)
     if name in ("relu", "clamp", "clamp_min"):
-        limits = args[1:]
-        at_zero = not limits or (len(limits) == 1 and not isinstance(limits[0], Tensor) and limits[0] == 0)
-        return [Step("relu", nothing)] if at_zero else None
+        return [Step("relu", nothing)] if _cuts_at_zero(args[1:]) else None
     if name == "_log_softmax":
         return [Step("log_softmax", nothing)] if args[1] in (1, -1) else None
     if name in ("mm", "mv"):
-        return [Step("matmul", args[1].reshape(len(args[1]), -1), args[1])]
+        matrix = args[1]
+        return [Step("matmul", matrix.reshape(len(matrix), -1), matrix)]
+
     constant = -1.0 if name == "neg" else args[1 - position]
-    by_row = torch.as_tensor(constant, dtype=torch.float64, device=result.device).expand_as(result).reshape(rows, -1)
+    per_unit = _per_unit(constant, result.shape, rows)
+    if per_unit is None:
+        return None
+    argument = constant if isinstance(constant, Tensor) else None
+    if name == "addmm":
+        matrix = args[2]
+        return [Step("matmul", matrix, matrix), Step("shift", per_unit, argument)]
+    if name == "add":
+        return [Step("shift", per_unit, argument)]
+    if name == "sub":
+        return [Step("shift", -per_unit, argument)]
+    if name == "div":
+        return [Step("scale", 1 / per_unit, argument)]
+    return [Step("scale", per_unit, argument)]
+
+
+def _cuts_at_zero(limits: Sequence[Any]) -> bool:
+    """Whether a clamp with these limits is a ReLU, which itself has none."""
+    if not limits:
+        return True
+    return len(limits) == 1 and not isinstance(limits[0], Tensor) and limits[0] == 0
+
+
+def _per_unit(constant: Tensor | float, shape: torch.Size, rows: int) -> Tensor | None:
+    """The constant as one number for each unit, or None if it differs from one example to the next."""
+    if isinstance(constant, Tensor):
+        constant = constant.cpu()
+    by_row = torch.as_tensor(constant, dtype=torch.float64).expand(shape).reshape(rows, -1)
     if not (by_row == by_row[0]).all():
         return None
-    per_unit, argument = by_row[0].clone(), constant if isinstance(constant, Tensor) else None
-    if name == "addmm":
-        return [Step("matmul", args[2], args[2]), Step("shift", per_unit, argument)]
-    if name in ("add", "sub"):
-        return [Step("shift", per_unit if name == "add" else -per_unit, argument)]
-    return [Step("scale", 1 / per_unit if name == "div" else per_unit, argument)]
+    return by_row[0].clone()

@@ -29,7 +29,8 @@ class RoundedChange:
     def nearest(cls, in_steps: Tensor, log_step: float) -> "RoundedChange":
         """Round ``in_steps`` to integers, and the step (given by its natural logarithm) to one the code can write."""
         exponent = round(log_step / math.log(2) * STEPS_PER_OCTAVE)
-        return cls(in_steps.round().long().cpu(), min(max(exponent, -_STEP_OFFSET), _STEP_OFFSET - 1))
+        exponent = min(max(exponent, -_STEP_OFFSET), _STEP_OFFSET - 1)
+        return cls(in_steps.cpu().round().long(), exponent)
 
     def values(self) -> Tensor:
         return self.levels.double() * math.exp(self.exponent / STEPS_PER_OCTAVE * math.log(2))
@@ -38,11 +39,12 @@ class RoundedChange:
 def encode(changes: Mapping[str, RoundedChange], shapes: Mapping[str, torch.Size]) -> str:
     """Write changes to some of the tensors in ``shapes`` as a string of ``0`` and ``1``."""
     used = [name in changes and bool(changes[name].levels.any()) for name in shapes]
-    return _write_subset(np.array(used, dtype=bool)) + "".join(
-        _write_number(changes[name].exponent + _STEP_OFFSET, _STEP_BITS)
-        + _write_matrix(changes[name].levels.numpy().reshape(_matrix_shape(shapes[name])))
-        for name in compress(shapes, used)
-    )
+    parts = [_write_subset(np.array(used, dtype=bool))]
+    for name in compress(shapes, used):
+        change = changes[name]
+        parts.append(_write_number(change.exponent + _STEP_OFFSET, _STEP_BITS))
+        parts.append(_write_matrix(change.levels.numpy().reshape(_matrix_shape(shapes[name]))))
+    return "".join(parts)
 
 
 def decode(bits: Iterator[str], shapes: Mapping[str, torch.Size]) -> dict[str, RoundedChange]:
@@ -61,7 +63,9 @@ def _matrix_shape(shape: torch.Size) -> tuple[int, int]:
 
 def _write_matrix(matrix: Integers) -> str:
     """Name the rows and columns in use where that saves bits, then write their entries."""
-    row_choices, column_choices = (_worth_keeping(np.asarray((matrix != 0).any(axis=axis))) for axis in (1, 0))
+    is_used = matrix != 0
+    row_choices = _worth_keeping(np.asarray(is_used.any(axis=1)))
+    column_choices = _worth_keeping(np.asarray(is_used.any(axis=0)))
     messages = (
         _write_kept(rows) + _write_kept(columns) + _write_integers(matrix[rows][:, columns])
         for rows in row_choices
@@ -96,7 +100,10 @@ def _write_integers(integers: Integers) -> str:
     while len(magnitudes):
         parts.append(_write_subset(magnitudes > 0))
         magnitudes = magnitudes[magnitudes > 0] >> 1
-    parts += [str(int(value < 0)) + f"{abs(value):b}"[1:] for value in integers[integers != 0].tolist()]
+    for value in integers[integers != 0].tolist():
+        sign = "1" if value < 0 else "0"
+        digits = f"{abs(value):b}"
+        parts.append(sign + digits[1:])  # the leading digit is always 1
     return "".join(parts)
 
 
@@ -116,7 +123,8 @@ def _read_integers(bits: Iterator[str], size: int) -> Integers:
 
 def _write_subset(members: Mask) -> str:
     """The number of members, then the gaps between the members, or between the others if those are fewer."""
-    size, count = len(members), int(members.sum())
+    size = len(members)
+    count = int(members.sum())
     positions = np.flatnonzero(members if 2 * count <= size else ~members)
     gaps = np.diff(positions, prepend=-1) - 1
     divisor = _golomb_divisor(size, len(positions))
@@ -145,7 +153,8 @@ def _write_golomb(number: int, divisor: int) -> str:
     width = divisor.bit_length() - 1
     short_words = 2 ** (width + 1) - divisor
     if remainder >= short_words:
-        remainder, width = remainder + short_words, width + 1
+        remainder += short_words
+        width += 1
     return "1" * quotient + "0" + _write_number(remainder, width)
 
 

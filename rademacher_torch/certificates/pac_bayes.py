@@ -21,14 +21,15 @@ class PacBayesMargin:
 
     def __init__(self, network: Network, first: Margins) -> None:
         self._rivals = network.classes - 1
-        self._scales = scale_grid().to(first.units.device)
+        self._scales = scale_grid()
         self.directions, energies = _main_directions(first.units)
         self.variances = 1 / (1 + self._scales[:, None].square() * energies / self._rivals)
         self._errors = torch.zeros_like(self._scales)
         self._n = 0
 
     def update(self, margins: Margins) -> None:
-        noise = (1 - (margins.units @ self.directions.T).square() @ (1 - self.variances).T).sqrt()
+        along_directions = (margins.units @ self.directions.T).square()
+        noise = (1 - along_directions @ (1 - self.variances).T).sqrt()
         for index, signal_to_noise in enumerate((self._scales / noise).T):
             flips = torch.special.ndtr(-margins.leads * signal_to_noise[:, None])
             self._errors[index] += flips.sum(1).clamp_max(1).sum()
@@ -37,13 +38,14 @@ class PacBayesMargin:
     def bound(self, delta: float, chord: float | None) -> Bound:
         """``chord`` is the distance from the unit weights to those of a start that may serve as the prior's mean."""
         distances, log_centres = distances_to_centres(chord)
-        narrowing = self._rivals * (self.variances - 1 - self.variances.log()).sum(1).cpu() / 2
+        narrowing = self._rivals * (self.variances - 1 - self.variances.log()).sum(1) / 2
         divergences = (distances.square() / 2 + log_centres).amin(1) + narrowing
         confidence = math.log(2 * math.sqrt(self._n) / delta)
-        limit, error, divergence = min(
-            (formulas.kl_inverse(error, (divergence + confidence) / self._n), error, divergence)
-            for error, divergence in zip((self._errors / self._n).tolist(), divergences.tolist(), strict=True)
-        )
+        candidates = []
+        for error, divergence in zip((self._errors / self._n).tolist(), divergences.tolist(), strict=True):
+            limit = formulas.kl_inverse(error, (divergence + confidence) / self._n)
+            candidates.append((limit, error, divergence))
+        limit, error, divergence = min(candidates)
         return Bound(
             {"2 x training error under noise": 2 * error, "divergence and confidence": 2 * (limit - error)},
             "PAC-Bayes margin bound for a linear model: error <= 2 klinv(q, (KL + ln(2 sqrt(n) / delta)) / n)",

@@ -24,29 +24,32 @@ class RademacherMargin:
         self._class_sums = torch.zeros((), dtype=torch.float64)
 
     def update(self, margins: Margins) -> None:
-        scaled = margins.leads.amin(1).cpu()[:, None] * self._scales
+        scaled = margins.leads.amin(1)[:, None] * self._scales
         self._ramp += (1 - scaled).clamp(0, 1).sum(0)
         self._shifted_ramp += (1 + OFFSET_STEP - scaled).clamp(0, 1).sum(0)
-        self._class_counts += margins.labels.bincount(minlength=self._network.classes).cpu()
+        self._class_counts += margins.labels.bincount(minlength=self._network.classes)
         sums = margins.units.new_zeros(self._network.classes, margins.units.shape[1])
-        self._class_sums = self._class_sums + sums.index_add_(0, margins.labels, margins.units).cpu()
+        self._class_sums = self._class_sums + sums.index_add_(0, margins.labels, margins.units)
 
     def bound(self, delta: float, chord: float | None) -> Bound:
         """``chord`` is the distance from a linear model's unit weights to those of a start that may serve as centre."""
-        classes, depth = self._network.classes, self._network.depth
+        classes = self._network.classes
+        depth = self._network.depth
         if depth > 1:
-            factor = golowich_factor(depth) * (1 if classes == 2 else math.sqrt(2) * classes)
+            factor = golowich_factor(depth)
+            if classes > 2:
+                factor *= math.sqrt(2) * classes
             name = f"a ReLU network of depth {depth} (Golowich, Rakhlin and Shamir)"
-            return self._best_on_grid(name, self._ramp, factor, 0, delta, None)
+            return self._best_on_grid(name, self._ramp, factor, offsets=0, delta=delta, chord=None)
         factor = 1 if classes == 2 else math.sqrt(2 * (classes - 1))
-        plain = self._best_on_grid("a linear model", self._ramp, factor, 0, delta / 2, chord)
+        plain = self._best_on_grid("a linear model", self._ramp, factor, offsets=0, delta=delta / 2, chord=chord)
         centred = self._best_on_grid(
             "a linear model, with inputs centred in each class",
             self._shifted_ramp,
             factor * math.sqrt(self.variance_limit(delta / 4)),
-            classes * (classes - 1),
-            delta / 4,
-            chord,
+            offsets=classes * (classes - 1),
+            delta=delta / 4,
+            chord=chord,
         )
         return min(plain, centred, key=float)
 
@@ -62,8 +65,11 @@ class RademacherMargin:
         """For a complexity of ``factor * radius / sqrt(n)``, once ``offsets`` numbers are rounded to a grid."""
         n = int(self._class_counts.sum())
         distances, log_centres = distances_to_centres(chord)
-        radii = torch.cat([self._scales, torch.tensor([math.inf])])[torch.searchsorted(self._scales, distances)]
-        log_classes = log_centres + math.log(len(self._scales)) + torch.xlogy(offsets, 2 * radii / OFFSET_STEP + 2)
+        # Each distance is rounded up to the next scale, and beyond the last there is no bound.
+        grid = torch.cat([self._scales, torch.tensor([math.inf])])
+        radii = grid[torch.searchsorted(self._scales, distances)]
+        log_offsets = torch.xlogy(offsets, 2 * radii / OFFSET_STEP + 2)
+        log_classes = log_centres + math.log(len(self._scales)) + log_offsets
         terms = {
             "ramp loss": (ramp[:, None] / n).expand_as(radii),
             "2 x complexity": 2 * factor * radii / math.sqrt(n),

@@ -12,11 +12,11 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from rademacher_torch.certificates.chain import ACTIVATION_POSITIONS, Chain, fills_storage
 from rademacher_torch.certificates.conditions import run_batch
 from rademacher_torch.data.batches import Batch
+from rademacher_torch.fitting.operations import intercepting, may_write, operands
 from rademacher_torch.runtime.replica import ModelReplica
 from rademacher_torch.runtime.weights import listed
 
@@ -66,18 +66,21 @@ class Tracer:
         self._branch: str | None = None
         tensors = dict(replica.model.named_parameters()) | dict(replica.model.named_buffers())
         for name, tensor in tensors.items():
-            names = self._origin(tensor).trained | ({name} if name in trained else set())
+            names = self._origin(tensor).trained  # several tensors may share a storage
+            if name in trained:
+                names |= {name}
             self._origins[_storage(tensor)] = _Origin(names, varies=False, stored=True)
         trained_ids = {id(tensors[name]) for name in trained}
         self._modules: dict[nn.Module, tuple[str, bool]] = {}
         for name, module in replica.model.named_modules():
-            if not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
-                is_trained = any(id(tensor) in trained_ids for tensor in (*module.parameters(), *module.buffers()))
-                label = f"{f'layer {name!r}' if name else 'the forward of the model'} ({type(module).__name__})"
-                self._modules[module] = (label, is_trained)
+            if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
+                continue
+            is_trained = any(id(tensor) in trained_ids for tensor in (*module.parameters(), *module.buffers()))
+            place = f"layer {name!r}" if name else "the forward of the model"
+            self._modules[module] = (f"{place} ({type(module).__name__})", is_trained)
 
     def __call__(self, batch: Batch, count: int) -> Trace:
-        with torch.no_grad(), self._following_layers(), _Exports(self._read_values), _Operations(self._run):
+        with torch.no_grad(), self._following_layers(), _Exports(self._read_values), intercepting(self._run):
             outputs, targets = run_batch(self._replica, batch, count)
         origin = self._origin(outputs)
         if isinstance(origin.chain, str):
@@ -104,9 +107,8 @@ class Tracer:
 
     def is_stored(self, tensor: Tensor) -> bool:
         """Whether it is a parameter or buffer, whole and at most reshaped or transposed."""
-        return self._origin(tensor).stored and (
-            fills_storage(tensor) or (tensor.dim() == 2 and fills_storage(tensor.T))
-        )
+        is_whole = fills_storage(tensor) or (tensor.dim() == 2 and fills_storage(tensor.T))
+        return is_whole and self._origin(tensor).stored
 
     @contextmanager
     def _following_layers(self) -> Iterator[None]:
@@ -134,7 +136,7 @@ class Tracer:
     def _run(self, operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if operation.is_view or torch.Tag.inplace_view in operation.tags:
             return operation(*args, **kwargs)
-        inputs = _tensors([*args, *kwargs.values()])
+        inputs = operands([*args, *kwargs.values()])
         if torch.Tag.data_dependent_output in operation.tags:
             self._read_values(inputs)
         origins = [self._origin(tensor) for tensor in inputs]
@@ -147,8 +149,8 @@ class Tracer:
         else:
             result = operation(*args, **kwargs)
         input_storages = [_storage(tensor) for tensor in inputs]
-        for tensor in _tensors([result]):
-            if operation._schema.is_mutable or _storage(tensor) not in input_storages:
+        for tensor in operands([result]):
+            if may_write(operation) or _storage(tensor) not in input_storages:
                 self._origins[_storage(tensor)] = _Origin(trained, varies, chain)
         return result
 
@@ -156,40 +158,51 @@ class Tracer:
         self, operation: Any, args: Sequence[Any], kwargs: dict[str, Any], trained: frozenset[str]
     ) -> tuple[Any, Chain | str]:
         name = operation.overloadpacket.__name__.removesuffix("_")
-        varying = [tensor for tensor in _tensors([*args, *kwargs.values()]) if self._origin(tensor).varies]
-        earlier = [self._origin(tensor).chain for tensor in varying]
-        positions = [i for i in ACTIVATION_POSITIONS.get(name, ()) if len(varying) == 1 and args[i] is varying[0]]
-        chain = None
-        if positions and earlier[0] is None:
-            chain = Chain.starting_at(varying[0])  # before the operation, which may overwrite the features
-        elif positions and isinstance(earlier[0], Chain) and fills_storage(varying[0]):
-            chain = earlier[0]
+        varying = [tensor for tensor in operands([*args, *kwargs.values()]) if self._origin(tensor).varies]
+        position = _activation_position(name, args, varying)
+        # Taken before the operation, which may overwrite the features.
+        before = None if position is None else self._chain_of(args[position])
         result = operation(*args, **kwargs)
-        if chain is not None and (chain := chain.extended(name, args, kwargs, positions[0], result)) is not None:
-            return result, chain
-        what = f"{name.strip('_')!r}" + " of two values that depend on the example" * (len(varying) > 1)
-        here = f"{what} in {self._layers[-1][0]}, which depends on {listed(trained)}"
-        return result, next((reason for reason in earlier if isinstance(reason, str)), here)
+        if position is not None and before is not None:
+            after = before.extended(name, args, kwargs, position, result)
+            if after is not None:
+                return result, after
+        return result, self._why_not_covered(name, varying, trained)
+
+    def _chain_of(self, activation: Tensor) -> Chain | None:
+        chain = self._origin(activation).chain
+        if chain is None:
+            return Chain.starting_at(activation)
+        if isinstance(chain, Chain) and fills_storage(activation):
+            return chain
+        return None
+
+    def _why_not_covered(self, name: str, varying: list[Tensor], trained: frozenset[str]) -> str:
+        """Names the first operation on the way here that no bound covers."""
+        for tensor in varying:
+            earlier = self._origin(tensor).chain
+            if isinstance(earlier, str):
+                return earlier
+        what = repr(name.strip("_"))
+        if len(varying) > 1:
+            what += " of two values that depend on the example"
+        layer, _ = self._layers[-1]
+        return f"{what} in {layer}, which depends on {listed(trained)}"
+
+
+def _activation_position(name: str, args: Sequence[Any], varying: list[Tensor]) -> int | None:
+    """Which argument is the one that depends on the example, if the operation is covered with it there."""
+    if len(varying) == 1:
+        for position in ACTIVATION_POSITIONS.get(name, ()):
+            if args[position] is varying[0]:
+                return position
+    return None
 
 
 def _storage(tensor: Tensor) -> torch.UntypedStorage:
     if tensor.layout != torch.strided:
         raise ValueError(f"The model uses a sparse or jagged tensor, which cannot be traced. Make it dense. {COVERAGE}")
     return tensor.untyped_storage()
-
-
-def _tensors(values: Sequence[Any]) -> list[Tensor]:
-    flat = (item for value in values for item in (value if isinstance(value, (list, tuple)) else [value]))
-    return [item for item in flat if isinstance(item, Tensor)]
-
-
-class _Operations(TorchDispatchMode):
-    def __init__(self, run: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._run = run
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._run(func, args, kwargs or {})
 
 
 class _Exports(TorchFunctionMode):

@@ -8,12 +8,13 @@ from torch import Tensor
 from rademacher_torch import formulas
 from rademacher_torch.arguments import check_positive
 from rademacher_torch.bounds import LOSS_CEILING
-from rademacher_torch.classes.products import reduce_products, working_dtype
+from rademacher_torch.classes.products import in_working_precision, reduce_products
 from rademacher_torch.classes.protocol import Restriction, Sample
 from rademacher_torch.data.batches import describe
 from rademacher_torch.losses import SoftError, per_example
 
 _DUAL = {1.0: math.inf, 2.0: 2.0, math.inf: 1.0}
+_BLOCK_ENTRIES = 2**18  # few enough to stay in the cache, and for float32 to sum them accurately
 
 
 class LinearClass:
@@ -39,8 +40,10 @@ class LinearClass:
                 f"LinearClass takes the features themselves as one tensor, without predict. Got {describe(sample.x)}."
             )
         m = len(sample)
-        x = sample.x.reshape(m, -1).to(working_dtype(sample.x))
-        scale = self.radius * (_lipschitz(sample) if sample.supervised else 1.0)
+        x = in_working_precision(sample.x.reshape(m, -1))
+        scale = self.radius
+        if sample.supervised:
+            scale *= _lipschitz(sample)
 
         def suprema(signs: Tensor) -> Tensor:
             norms = reduce_products(signs, x, lambda sums: torch.linalg.vector_norm(sums, _DUAL[self.norm], dim=1))
@@ -61,14 +64,21 @@ class LinearClass:
 
     def _unit_limit(self, x: Tensor) -> float:
         m, d = x.shape
-        columns = sum(block.square().sum(0).double() for block in x.split(max(1, 2**18 // d))) ** 0.5
-        assert isinstance(columns, Tensor)
+        columns = _column_norms(x)
         if self.norm == math.inf:
             return float(columns.sum()) / m
         euclidean = formulas.linear_bound(1.0, float(columns.norm()) / math.sqrt(m), m)
         if self.norm == 2:
             return euclidean
         return min(euclidean, formulas.massart_bound(float(columns.max()), 2 * d, m))
+
+
+def _column_norms(x: Tensor) -> Tensor:
+    rows = max(1, _BLOCK_ENTRIES // x.shape[1])
+    total = torch.zeros(x.shape[1], dtype=torch.float64)
+    for block in x.split(rows):
+        total += block.square().sum(0).cpu()
+    return total.sqrt()
 
 
 def _lipschitz(sample: Sample) -> float:
