@@ -24,12 +24,14 @@ class Turn:
     @classmethod
     def towards(cls, directions: Tensor) -> "Turn":
         """Turns the columns of ``directions``, made orthonormal in order, into the first coordinates."""
-        reflectors = torch.geqrf(directions)[0].tril_(-1)
+        # On the host, as not every device has these factorisations. The matrix has at most RANK columns.
+        reflectors = torch.geqrf(directions.cpu())[0].tril_(-1)
         reflectors.diagonal().fill_(1)
         inverse = (reflectors.T @ reflectors).tril_()
         inverse.diagonal().div_(2)
-        identity = torch.eye(len(inverse)).to(inverse)
-        return cls(reflectors, torch.linalg.solve_triangular(inverse, identity, upper=False))
+        identity = torch.eye(len(inverse), dtype=inverse.dtype)
+        kernel = torch.linalg.solve_triangular(inverse, identity, upper=False)
+        return cls(reflectors.to(directions.device), kernel.to(directions.device))
 
     def apply_(self, matrix: Tensor) -> None:
         matrix.addmm_(self.reflectors, self.kernel @ (self.reflectors.T @ matrix), alpha=-1)
@@ -53,9 +55,9 @@ class AxesSearch:
 
     def __init__(self, like: Tensor, generator: torch.Generator) -> None:
         rows, columns = like.shape
-        sides = ((rows, columns), (columns, rows)) if min(rows, columns) > 1 else ()
-        # Each side's directions take at most a quarter of the matrix's memory.
-        shapes = [(size, min(RANK, size, max(other // 4, _FREE_NUMBERS // size))) for size, other in sides]
+        shapes = []
+        if min(rows, columns) > 1:
+            shapes = [(rows, _direction_count(rows, columns)), (columns, _direction_count(columns, rows))]
         self._directions = [torch.randn(shape, generator=generator).to(like) for shape in shapes]
         self.images = [torch.zeros_like(directions) for directions in self._directions]
 
@@ -64,5 +66,11 @@ class AxesSearch:
             image.addmm_(side, side.T @ directions)
 
     def iterate(self) -> None:
-        self._directions = [torch.linalg.qr(image)[0] for image in self.images]
+        self._directions = [torch.linalg.qr(image.cpu()).Q.to(image.device) for image in self.images]
         self.images = [torch.zeros_like(image) for image in self.images]
+
+
+def _direction_count(side: int, other_side: int) -> int:
+    """Each side's directions take at most a quarter of the matrix's memory."""
+    affordable = max(other_side // 4, _FREE_NUMBERS // side)
+    return min(RANK, side, affordable)

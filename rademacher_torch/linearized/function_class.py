@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from rademacher_torch.classes.protocol import Restriction, Sample
-from rademacher_torch.linearized.gradients import check_differentiable, exact_supremum
+from rademacher_torch.linearized.gradients import check_differentiable, exact_supremum, placed_start
 from rademacher_torch.runtime.cost import measure_cost
 from rademacher_torch.runtime.replica import ModelReplica
 from rademacher_torch.runtime.validators import check_task
@@ -29,7 +29,7 @@ class LinearizedClass:
         replica = ModelReplica(self.model, sample.predict).in_full_precision()
         loss = check_task(replica, sample.examples, sample.loss, self.model).loss
         check_differentiable(replica, loss, sample.examples)
-        start = match_start(replica.model, self.start)
+        start = placed_start(replica, match_start(replica.model, self.start))
         chunk = measure_cost(replica, sample.examples).fast_batch
 
         def suprema(signs: Tensor) -> Tensor:

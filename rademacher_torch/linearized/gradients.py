@@ -36,15 +36,18 @@ def signed_gradient(
     ``watch`` is shown the gradient by the outputs. With ``accumulate`` the result includes that of the last call.
     """
     weights = trainable(replica.model)
+    if not weights:
+        return {}
     if not accumulate:
-        for weight in weights.values():
-            weight.grad = None
+        replica.model.zero_grad()
+    signs = signs.to(replica.device, replica.dtype)
     done = 0
-    for batch, count in examples.counted_batches(chunk) if weights else ():
+    for batch, count in examples.counted_batches(chunk):
         outputs, targets = replica(batch)
         if watch is not None:
             outputs.register_hook(watch)
         values = per_example(loss, outputs, targets)
+        # Reentrant checkpointing refuses torch.autograd.grad.
         values.backward(signs[done : done + count].to(values))
         done += count
     for weight in weights.values():
@@ -57,31 +60,56 @@ def exact_supremum(
     replica: ModelReplica, loss: Loss, start: Weights, examples: Examples, signs: Tensor, chunk: int
 ) -> float:
     """``(1/m) sum_j |theta_j - start_j| |sum_i s_i g_ij|`` at the current weights."""
-    weights, total = trainable(replica.model), 0.0
+    weights = trainable(replica.model)
+    parts = []
     for name, gradient in signed_gradient(replica, loss, examples, signs, chunk).items():
-        total += float(movement(weights[name], start[name]).mul_(as_matrix(gradient)).abs_().sum())
-    return total / len(examples)
+        parts.append(movement(weights[name], start[name]).mul_(as_matrix(gradient)).abs_().sum())
+    return float(on_host(parts).sum()) / len(examples)
+
+
+def on_host(numbers: list[Tensor]) -> Tensor:
+    """Scalars of one device as a float64 vector on the host, in one transfer."""
+    if not numbers:
+        return torch.zeros(0, dtype=torch.float64)
+    return torch.stack(numbers).cpu().double()
 
 
 def as_matrix(tensor: Tensor) -> Tensor:
     """Real numbers, with a row for each output unit or token. A vector is one column."""
-    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    return tensor.reshape(len(tensor) if tensor.dim() else 1, -1)
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    rows = len(tensor) if tensor.dim() else 1
+    return tensor.reshape(rows, -1)
 
 
 def movement(weight: Tensor, start: Tensor) -> Tensor:
     return as_matrix(weight.detach() - start.to(weight))
 
 
+def placed_start(replica: ModelReplica, start: Weights) -> dict[str, Tensor]:
+    """The start of the tensors that are trainable or have moved, on their device, so that it is sent there once."""
+    placed = {}
+    for name, tensor in named_tensors(replica.model).items():
+        if name in start and (tensor.is_floating_point() or tensor.is_complex()):
+            value = start[name].to(tensor)
+            if tensor.requires_grad or not tensor.equal(value):
+                placed[name] = value
+    return placed
+
+
 class Path:
-    """Puts a private model anywhere on the line from its start to its weights. Buffers move along."""
+    """Puts a private model anywhere on the line from its start to its weights. Buffers move along.
+
+    A tensor that equals its start is never written to: a frozen one may share its memory with the user's model.
+    """
 
     def __init__(self, replica: ModelReplica, start: Weights) -> None:
-        self._moved = [
-            (t, start[name], t.detach().clone())
-            for name, t in named_tensors(replica.model).items()
-            if name in start and (t.is_floating_point() or t.is_complex()) and not t.equal(start[name].to(t))
-        ]
+        tensors = named_tensors(replica.model)
+        self._moved = []
+        for name, first in placed_start(replica, start).items():
+            tensor = tensors[name]
+            if not tensor.equal(first):
+                self._moved.append((tensor, first, tensor.detach().clone()))
 
     @torch.no_grad()
     def go(self, share: float) -> None:
@@ -89,7 +117,7 @@ class Path:
             if share == 1:
                 tensor.copy_(end)
             else:
-                torch.lerp(start.to(end), end, share, out=tensor)
+                torch.lerp(start, end, share, out=tensor)
 
 
 @contextmanager

@@ -19,8 +19,9 @@ from torch import Tensor
 
 from rademacher_torch.bounds import LOSS_CEILING
 from rademacher_torch.data.examples import Examples
-from rademacher_torch.linearized.gradients import exact_supremum
+from rademacher_torch.linearized.gradients import exact_supremum, placed_start
 from rademacher_torch.linearized.passes import Matrices, Passes, Squares, along_path
+from rademacher_torch.linearized.rare_features import RareFeatureCheck
 from rademacher_torch.runtime.cost import Cost
 from rademacher_torch.runtime.distributed import SINGLE_PROCESS, DistributedContext
 from rademacher_torch.runtime.random_state import seeded
@@ -29,13 +30,18 @@ from rademacher_torch.runtime.validators import Task
 from rademacher_torch.runtime.weights import Weights
 from rademacher_torch.signs import draw_signs
 
-_SMALLEST_PASS, _LARGEST_PASS = 16, 128
-_AXES_ROUNDS, _AXES_PASSES = 2, 4
+_SMALLEST_PASS = 16  # examples
+_LARGEST_PASS = 128
+_AXES_ROUNDS = 2
+_AXES_PASSES = 4  # in each round
 _FEWEST_PASSES = 16  # for each of the two second moments, and for the mean
-_FEWEST_BATCHES, _MOST_BATCHES = 2, 16
+_FEWEST_PASSES_IN_ALL = _AXES_ROUNDS * _AXES_PASSES + 3 * _FEWEST_PASSES
+_MOST_PASSES = 2**40  # a whole number to stand for unlimited work
+_FEWEST_BATCHES = 2
+_MOST_BATCHES = 16
 _BATCH_SHARE = 1 / 32  # of the work
+_HELD_OUT_SHARE = 1 / 4  # of the passes, for the second moment, and as much again for the mean
 _FEWEST_EFFECTIVE_EXAMPLES = 3
-_UNSEEN_SHARE = 0.01
 _BATCH, _AXES, _HELD_OUT, _TRAINING, _REST = range(5)  # streams of signs
 
 
@@ -78,11 +84,11 @@ def linearized_complexity(
     spent, unless it cannot buy 58 small passes or the features are so rare that a subsample would miss them. Without
     ``train`` only ``batch_values`` means anything. The caller adds the gap measured at the start.
     """
-    size = min(val.batch_size, n, len(val))
-    count = min(work * (1 if train is None else _BATCH_SHARE) / cost.gradient(size), _MOST_BATCHES)
-    batches = _batches(val[: len(val) // size * size], size, max(_FEWEST_BATCHES, int(count)))
+    start = placed_start(replica, start)
+    batch_work = work if train is None else _BATCH_SHARE * work
+    batches = _validation_batches(val, n, cost, batch_work)
     batch_values = _batch_values(replica, task, start, batches, cost, seed, ranks)
-    spent = len(batches) * cost.gradient(size)
+    spent = len(batches) * cost.gradient(len(batches[0]))
     if train is None:
         return LinearizedComplexity(LOSS_CEILING, 0.0, batch_values, {}, "there are no training examples", spent)
     passes = Passes(replica, task.loss, start, cost, seed, ranks)
@@ -90,48 +96,104 @@ def linearized_complexity(
         return LinearizedComplexity(0.0, 0.0, batch_values, {}, None, spent)
 
     size = min(_pass_size(passes, work - spent), cost.fast_batch)
+    moments = _measure_moments(passes, train, val, size, work - spent)
+    by_layer = _by_layer(passes, moments, n)
+    value = sum(by_layer.values())
+    spent += passes.work
+    failure = _failure(value, moments)
+    if failure is not None:
+        return LinearizedComplexity(LOSS_CEILING, 0.0, batch_values, by_layer, failure, spent)
+    return LinearizedComplexity(value, value * moments.relative_error, batch_values, by_layer, None, spent)
+
+
+@dataclass(frozen=True)
+class _Moments:
+    """The gradients' moments, for each coordinate on the axes.
+
+    Attributes:
+        deviations: The larger of the root mean squares on held-out and on training examples.
+        means: On ``held_out_examples`` distinct held-out examples.
+        effective_examples: How many examples the second moments really rest on.
+    """
+
+    deviations: Matrices
+    means: Matrices
+    held_out_examples: int
+    effective_examples: float
+    relative_error: float
+
+
+def _measure_moments(passes: Passes, train: Examples, val: Examples, size: int, work: float) -> _Moments:
     batches = _batches(val, size, _AXES_ROUNDS * _AXES_PASSES)
     passes.find_axes([along_path(batches[turn::_AXES_ROUNDS], _AXES, turn) for turn in range(_AXES_ROUNDS)])
-    affordable = int(min((work - spent - passes.work) / passes.price(size), 2**40))
-    batches = _batches(val, size, max(_FEWEST_PASSES, min(affordable // 4, -(-len(val) // size))))
-    held_out = along_path(batches, _HELD_OUT)
 
+    affordable = int(min((work - passes.work) / passes.price(size), _MOST_PASSES))
+    held_out_passes = min(int(_HELD_OUT_SHARE * affordable), math.ceil(len(val) / size))
+    held_out_passes = max(held_out_passes, _FEWEST_PASSES)
+    training_passes = max(affordable - 2 * held_out_passes, _FEWEST_PASSES)
+    held_out = along_path(_batches(val, size, held_out_passes), _HELD_OUT)
+
+    deviations: Matrices = {}
     squares = Squares(passes.weights)
     passes.add_squares(squares, held_out)
-    deviations: Matrices = {}
-    effective = _merge(squares, deviations, ranks)
-    squares = Squares(passes.weights)
-    _add_training(passes, squares, deviations, train, size, max(_FEWEST_PASSES, affordable - 2 * len(held_out)))
-    effective = min(effective, _merge(squares, deviations, ranks))
+    effective_held_out = _merge(squares, deviations, passes.ranks)
 
-    pulls = passes.mean_gradient(held_out)
-    distinct = min(len(val), sum(map(len, batches)))
+    squares = Squares(passes.weights)
+    _add_training(passes, squares, deviations, train, size, training_passes)
+    effective_training = _merge(squares, deviations, passes.ranks)
+    sizes = sorted(itertools.chain(*passes.ranks.gather(squares.sizes())))
+
+    return _Moments(
+        deviations=deviations,
+        means=passes.mean_gradient(held_out),
+        held_out_examples=min(len(val), sum(len(job.examples) for job in held_out)),
+        effective_examples=min(effective_held_out, effective_training),
+        relative_error=_relative_error(sizes),
+    )
+
+
+def _by_layer(passes: Passes, moments: _Moments, n: int) -> dict[str, float]:
+    """The formula's parts. It uses up the moments."""
     by_layer: dict[str, float] = {}
     for name in passes.weights:
-        part = _box_sum(passes.movement(name), deviations.pop(name), pulls.pop(name), distinct)
+        deviation = moments.deviations.pop(name)
+        mean = moments.means.pop(name)
+        part = _box_sum(passes.movement(name), deviation, mean, moments.held_out_examples)
         layer = name.rpartition(".")[0] or name
         by_layer[layer] = by_layer.get(layer, 0.0) + math.sqrt(2 / math.pi / n) * part
-    value, failure = sum(by_layer.values()), None
+    return by_layer
+
+
+def _failure(value: float, moments: _Moments) -> str | None:
     if not math.isfinite(value):
-        failure = "the gradients are not finite"
-    elif effective < _FEWEST_EFFECTIVE_EXAMPLES:
-        failure = "the outputs are saturated, so hardly any example has a gradient"
-    spread = _relative_error(sorted(itertools.chain(*ranks.gather(squares.sizes))))
-    value, stderr = (LOSS_CEILING, 0.0) if failure else (value, value * spread)
-    return LinearizedComplexity(value, stderr, batch_values, by_layer, failure, spent + passes.work)
+        return "the gradients are not finite"
+    if moments.effective_examples < _FEWEST_EFFECTIVE_EXAMPLES:
+        return "the outputs are saturated, so hardly any example has a gradient"
+    return None
+
+
+def _validation_batches(val: Examples, n: int, cost: Cost, work: float) -> list[Examples]:
+    """Whole batches, none larger than the training set, as many as ``work`` buys."""
+    size = min(val.batch_size, n, len(val))
+    affordable = int(min(work / cost.gradient(size), _MOST_BATCHES))
+    whole = val[: len(val) // size * size]
+    return _batches(whole, size, max(affordable, _FEWEST_BATCHES))
 
 
 def _pass_size(passes: Passes, work: float) -> int:
     """Small enough for ``work`` to buy the fewest passes, but not so small that their fixed costs dominate."""
     fixed = passes.price(0)
-    spare = work / (_AXES_ROUNDS * _AXES_PASSES + 3 * _FEWEST_PASSES) - fixed
-    return int(min(max(max(spare, fixed) / (passes.price(1) - fixed), _SMALLEST_PASS), _LARGEST_PASS))
+    per_example = passes.price(1) - fixed
+    for_examples = max(work / _FEWEST_PASSES_IN_ALL - fixed, fixed)
+    size = max(for_examples / per_example, _SMALLEST_PASS)
+    return int(min(size, _LARGEST_PASS))
 
 
 def _batches(examples: Examples, size: int, count: int) -> list[Examples]:
     """``count`` batches of about equal size. A small sample is used again, with other signs."""
     used = examples[: count * size]
-    return (_divide(used, -(-len(used) // size)) * count)[:count]
+    distinct = _divide(used, math.ceil(len(used) / size))
+    return list(itertools.islice(itertools.cycle(distinct), count))
 
 
 def _divide(examples: Examples, parts: int) -> list[Examples]:
@@ -160,32 +222,19 @@ def _add_training(
     passes: Passes, squares: Squares, deviations: Matrices, train: Examples, size: int, count: int
 ) -> None:
     """Adds ``count`` passes, and then all other examples if those could still reach many weights that moved."""
-    count = min(count, len(train), max(_FEWEST_PASSES, -(-len(train) // size)))
-    used, rest = train[: count * size], train[count * size :]
+    for_all = max(math.ceil(len(train) / size), _FEWEST_PASSES)
+    count = min(count, for_all, len(train))
+    used = train[: count * size]
+    rest = train[count * size :]
     jobs = along_path(_divide(used, count), _TRAINING)
     if not len(rest):
         passes.add_squares(squares, jobs)
         return
     passes.add_squares(squares, jobs[::2])
-    before, half = _unseen(passes, squares, deviations), squares.examples
+    check = RareFeatureCheck(passes, squares, deviations)
     passes.add_squares(squares, jobs[1::2])
-    after = _unseen(passes, squares, deviations)
-    # New weights turn up ever more slowly, so the rate so far limits what is left to find. Weights that only decayed
-    # never turn up.
-    to_find = torch.minimum(after, (before - after) * len(rest) / (len(used) - half))
-    if to_find.max() > _UNSEEN_SHARE:
+    if check.could_find_more(len(rest)):
         passes.add_squares(squares, along_path(rest.split(size), _REST))
-
-
-def _unseen(passes: Passes, squares: Squares, deviations: Matrices) -> Tensor:
-    """For each tensor, the share of its movement in coordinates for which no example has given a gradient."""
-    shares = []
-    for name, sums in squares.sums.items():
-        seen = passes.ranks.sum(sums).bool().logical_or_(deviations[name])
-        moved = passes.movement(name).abs_()
-        total = float(moved.sum())
-        shares.append(float(moved.masked_fill_(seen, 0).sum()) / total if total else 0.0)
-    return torch.tensor(shares)
 
 
 def _merge(squares: Squares, deviations: Matrices, ranks: DistributedContext) -> float:
@@ -193,18 +242,20 @@ def _merge(squares: Squares, deviations: Matrices, ranks: DistributedContext) ->
     for name in list(squares.sums):
         root = ranks.sum(squares.sums.pop(name)).div_(squares.examples).sqrt_().bfloat16()  # half the memory
         deviations[name] = torch.maximum(root, deviations.get(name, root), out=root)
-    total, total_of_squares = ranks.sum(squares.activity)
+    total, total_of_squares = ranks.sum(squares.activity())
     return float((total**2 / total_of_squares).nan_to_num(0.0))
 
 
-def _box_sum(moved: Tensor, deviation: Tensor, pull: Tensor, examples: int) -> float:
-    """``sum_j r_j sqrt(E g_j^2)``. Overwrites ``moved`` and ``pull``, the mean gradient of held-out ``examples``."""
-    # Confirmed: the held-out loss fell along the coordinate's movement, by more than its standard error.
+def _box_sum(moved: Tensor, deviation: Tensor, mean: Tensor, examples: int) -> float:
+    """``sum_j r_j sqrt(E g_j^2)``. Overwrites ``moved`` and ``mean``, the mean gradient of held-out ``examples``."""
     terms = moved.mul_(deviation)
-    confirmed = pull.mul_(terms.sign()).mul_(-math.sqrt(examples)) > deviation
-    terms.abs_()
-    # Half the side, and no less: shrinking it to the noise's share of the pull undercuts the gap of correlated inputs.
-    return float(terms.sum()) - float(terms.mul_(confirmed).sum()) / 2
+    # Confirmed: the held-out loss fell along the coordinate's movement, by more than its standard error.
+    fall = mean.mul_(terms.sign()).neg_()
+    confirmed = fall.mul_(math.sqrt(examples)) > deviation
+    whole = terms.abs_().sum()
+    # Half the side, and no less: shrinking it to the noise's share of the mean undercuts the gap of correlated inputs.
+    saved = terms.mul_(confirmed).sum() / 2
+    return float(whole - saved)
 
 
 def _relative_error(sizes: list[tuple[float, float]]) -> float:

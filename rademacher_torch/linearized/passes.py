@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rademacher_torch.data.examples import Examples
 from rademacher_torch.linearized.axes import RANK, Axes, AxesSearch, Turn
-from rademacher_torch.linearized.gradients import as_matrix, movement, path_of, signed_gradient
+from rademacher_torch.linearized.gradients import as_matrix, movement, on_host, path_of, signed_gradient
 from rademacher_torch.losses import Loss
 from rademacher_torch.runtime.cost import PER_BYTE, PER_CALL, Cost
 from rademacher_torch.runtime.distributed import DistributedContext
@@ -19,6 +19,10 @@ from rademacher_torch.runtime.weights import Weights, trainable
 from rademacher_torch.signs import draw_signs
 
 Matrices = dict[str, Tensor]
+
+# What a pass costs beyond its gradient: a step along the path, two turns and a square.
+_WORK_PER_WEIGHT = 8 * RANK + 8 * PER_BYTE
+_WORK_PER_TENSOR = 6 * PER_CALL
 
 
 @dataclass(frozen=True)
@@ -35,23 +39,38 @@ def along_path(batches: list[Examples], *stream: int) -> list[Job]:
 
 
 class Squares:
-    """This rank's sums over signed passes.
+    """This rank's sums over signed passes. They stay on the device until they are read.
 
     Attributes:
         sums: For each coordinate, the squares of the signed gradients. Each estimates ``sum_i g_i^2``.
-        sizes: For each pass, its share and a rough size of its gradient, for the standard error.
-        activity: The sums of ``w`` and ``w^2``, for each example's squared gradient ``w`` by the outputs.
+        examples: How many examples the passes of all ranks took.
     """
 
     def __init__(self, weights: Weights) -> None:
         self.sums = {name: torch.zeros_like(as_matrix(p.detach())).contiguous() for name, p in weights.items()}
-        self.sizes: list[tuple[float, float]] = []
-        self.activity = torch.zeros(2, dtype=torch.float64)
-        self.examples = 0  # of all ranks
+        self.examples = 0
+        self._shares: list[float] = []
+        self._sizes: list[Tensor] = []
+        self._output_norms: list[Tensor] = []
 
     def watch(self, gradient: Tensor) -> None:
-        w = torch.linalg.vector_norm(gradient.reshape(len(gradient), -1), dim=1).cpu().double().square()
-        self.activity += torch.stack([w.sum(), w @ w])
+        """Takes the gradient by the outputs."""
+        self._output_norms.append(torch.linalg.vector_norm(gradient.reshape(len(gradient), -1), dim=1))
+
+    def add_size(self, share: float, size: Tensor) -> None:
+        self._shares.append(share)
+        self._sizes.append(size)
+
+    def sizes(self) -> list[tuple[float, float]]:
+        """For each pass, its place on the path and a rough size of its gradient, for the standard error."""
+        return list(zip(self._shares, on_host(self._sizes).tolist(), strict=True))
+
+    def activity(self) -> Tensor:
+        """The sums of ``w`` and ``w^2``, for each example's squared gradient ``w`` by the outputs."""
+        if not self._output_norms:
+            return torch.zeros(2, dtype=torch.float64)
+        w = torch.cat(self._output_norms).cpu().double().square()
+        return torch.stack([w.sum(), w @ w])
 
 
 class Passes:
@@ -60,22 +79,28 @@ class Passes:
     def __init__(
         self, replica: ModelReplica, loss: Loss, start: Weights, cost: Cost, seed: int, ranks: DistributedContext
     ) -> None:
-        self._replica, self._loss, self._start, self._cost, self._seed = replica, loss, start, cost, seed
-        self.ranks, self.weights, self.work = ranks, trainable(replica.model), 0.0
+        self.ranks = ranks
+        self.weights = trainable(replica.model)
+        self.work = 0.0
+        self._replica = replica
+        self._loss = loss
+        self._start = start
+        self._cost = cost
+        self._seed = seed
         self._axes = dict.fromkeys(self.weights, Axes())
-        self._typical = {name: float(self.movement(name).abs_().mean()) for name in self.weights}
+        self._typical_movement = {name: self.movement(name).abs_().mean() for name in self.weights}
 
     def price(self, examples: int) -> float:
-        """A gradient, and for each weight a step along the path, two turns and a square."""
-        arithmetic = (8 * RANK + 8 * PER_BYTE) * self._cost.weights
-        return self._cost.gradient(examples) + arithmetic + 6 * PER_CALL * len(self.weights)
+        bookkeeping = _WORK_PER_WEIGHT * self._cost.weights + _WORK_PER_TENSOR * len(self.weights)
+        return self._cost.gradient(examples) + bookkeeping
 
     def movement(self, name: str) -> Tensor:
         return self._axes[name].coordinates_(movement(self.weights[name], self._start[name]))
 
     def find_axes(self, rounds: list[list[Job]]) -> None:
         """The first rank searches alone: among directions of equal variance, rounding would decide."""
-        generator = seeded(self._seed, *rounds[0][0].stream[:1])
+        first_job = rounds[0][0]
+        generator = seeded(self._seed, first_job.stream[0])
         searches = {name: AxesSearch(as_matrix(p.detach()), generator) for name, p in self.weights.items()}
 
         def add(_: Job, gradients: Matrices) -> None:
@@ -83,22 +108,23 @@ class Passes:
                 searches[name].add(gradient)
 
         for number, jobs in enumerate(rounds):
-            for search in searches.values() if number else ():
-                search.iterate()
+            if number > 0:
+                for search in searches.values():
+                    search.iterate()
             self._charge(jobs)
-            self._run_signed(jobs if self.ranks.rank == 0 else [], add)
+            if self.ranks.rank == 0:
+                self._run_signed(jobs, add)
         for name, search in searches.items():
             self._axes[name] = Axes(tuple(Turn.towards(self.ranks.sum(image)) for image in search.images))
 
     def add_squares(self, squares: Squares, jobs: list[Job]) -> None:
         def add(job: Job, gradients: Matrices) -> None:
-            sizes = []
+            size = torch.zeros((), device=self._replica.device)
             for name, gradient in gradients.items():
                 self._axes[name].coordinates_(gradient)
                 squares.sums[name].addcmul_(gradient, gradient)
-                sizes.append((self._typical[name], gradient.abs_().sum()))
-            size = sum(typical * float(total) for typical, total in sizes)
-            squares.sizes.append((job.share, size / math.sqrt(len(job.examples))))
+                size = size + self._typical_movement[name] * gradient.abs_().sum()
+            squares.add_size(job.share, size / math.sqrt(len(job.examples)))
 
         self._charge(jobs)
         squares.examples += sum(len(job.examples) for job in jobs)
@@ -114,10 +140,11 @@ class Passes:
                 shares = torch.full((len(job.examples),), 1 / count)
                 signed_gradient(self._replica, self._loss, job.examples, shares, len(shares), accumulate=True)
             mine = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in self.weights.items()}
-        return {name: self._axes[name].coordinates_(self._ranks_sum(mine.pop(name))) for name in self.weights}
-
-    def _ranks_sum(self, tensor: Tensor) -> Tensor:
-        return self.ranks.sum(as_matrix(tensor).contiguous())
+        means = {}
+        for name, axes in self._axes.items():
+            gradient = as_matrix(mine.pop(name)).contiguous()  # popped, so that each is freed once it is summed
+            means[name] = axes.coordinates_(self.ranks.sum(gradient))
+        return means
 
     def _charge(self, jobs: list[Job]) -> None:
         self.work += sum(self.price(len(job.examples)) for job in jobs)

@@ -2,12 +2,13 @@ import copy
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pytest
 import torch
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
+from torch.utils.checkpoint import checkpoint
 
 from rademacher_torch.linearized import linearized_complexity
 from rademacher_torch.linearized.axes import Axes
@@ -36,25 +37,30 @@ def gradients_on_path(model, start, x, y):
     return by_logits[:, :, None] * x[:, None, :]
 
 
+def in_passes_of(size, *problem):
+    """The arguments of an estimate, with memory for only so many examples in a pass."""
+    *rest, cost = arguments(*problem)
+    return *rest, replace(cost, memory=math.ceil(size * cost.activation_bytes))
+
+
 @pytest.fixture
-def small_passes(monkeypatch):
-    """Many passes, so that the noise of the signs is small, and a record of the axes that were found."""
-    monkeypatch.setattr("rademacher_torch.linearized.moments._LARGEST_PASS", 16)
+def axes_used(monkeypatch):
     found, coordinates = {}, Axes.coordinates_
     monkeypatch.setattr(Axes, "coordinates_", lambda axes, matrix: coordinates(found.update(axes=axes) or axes, matrix))
     return found
 
 
-def test_value_matches_the_formula_on_per_example_gradients(small_passes):
+def test_value_matches_the_formula_on_per_example_gradients(axes_used):
     torch.manual_seed(0)
     model = nn.Linear(40, 3, bias=False)
     data, val = (noisy_clusters(count, 40, seed=count) for count in (4096, 4800))
     data, val = ((x + 1, y) for x, y in (data, val))
     start = train(model, data, 100)
-    value = estimate(model, start, data, val).value
+    # Many passes, so that the noise of the signs is small.
+    value = linearized_complexity(*in_passes_of(16, model, start, data, val), n=4096).value
 
     def turned(matrices):
-        return torch.stack([small_passes["axes"].coordinates_(matrix.clone()) for matrix in matrices])
+        return torch.stack([axes_used["axes"].coordinates_(matrix.clone()) for matrix in matrices])
 
     on_train, on_val = (turned(gradients_on_path(model, start, *pair)) for pair in (data, val))
     moved = turned([model.weight.detach() - start["weight"]])[0]
@@ -123,10 +129,15 @@ def test_an_accurate_model_is_not_taken_for_a_saturated_one():
     assert result.value < 0.2
 
 
-def test_an_error_on_the_path_leaves_the_model_as_it_was(monkeypatch):
+def test_an_error_on_the_path_leaves_the_model_as_it_was():
     model, start, data, val = trained("mlp", steps=5)
     replica, *rest = arguments(model, start, data, val)
-    monkeypatch.setattr("rademacher_torch.linearized.axes.AxesSearch.add", lambda *_: 1 / 0)
+
+    def fail_on_the_path(module, inputs):
+        if not torch.equal(module[0].weight, model[0].weight):
+            raise ZeroDivisionError
+
+    replica.model.register_forward_pre_hook(fail_on_the_path)
     with pytest.raises(ZeroDivisionError):
         linearized_complexity(replica, *rest, n=200)
     torch.testing.assert_close(replica.model.state_dict(), model.state_dict(), rtol=0, atol=0)
@@ -157,6 +168,53 @@ def test_rare_features_are_sought_in_all_training_examples_whatever_the_work():
     cheap, full = (estimate(model, start, data, val, work=work) for work in (0, math.inf))
     assert cheap.value == pytest.approx(full.value, rel=0.05)
     assert 2 * cheap.value > 0.5 - true_loss(model, data) > 0.3
+
+
+class TiedTokens(nn.Module):
+    """Scores each token by its own row. The mean of all rows stands in for a tied output layer."""
+
+    def __init__(self, vocabulary, tie):
+        super().__init__()
+        self.table, self.tie = token_model(vocabulary), tie
+
+    def forward(self, x):
+        return self.table(x) + self.tie * self.table.weight.mean()
+
+
+@pytest.mark.parametrize("tie", [1e-3, 3.0])
+def test_rare_features_are_found_where_every_row_has_a_gradient(tie):
+    model, data, val = TiedTokens(50_000, tie), tokens(8000, 50_000, 0), tokens(500, 50_000, 1)
+    start = train(model, data, 30, 0.1, logistic)
+    cheap, full = (estimate(model, start, data, val, work=work) for work in (0, math.inf))
+    assert cheap.value == pytest.approx(full.value, rel=0.05)
+    assert 2 * cheap.value > 0.5 - true_loss(model, data) > 0.3
+
+
+def test_dense_features_are_not_taken_for_rare_ones():
+    model, data, val = mlp(20, 64, 3), noisy_clusters(20_000), noisy_clusters(500, seed=1)
+    start = train(model, (data[0][:2000], data[1][:2000]), 100)
+    cheap, full = (estimate(model, start, data, val, work=work) for work in (0, math.inf))
+    assert cheap.work < full.work / 3
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(lambda hidden: self[2](self[1](hidden)), self[0](x), use_reentrant=True)
+
+
+def test_reentrant_checkpointing_changes_nothing():
+    model, *rest = trained("mlp", steps=10)
+    assert estimate(Checkpointed(*model), *rest).value == pytest.approx(estimate(model, *rest).value, rel=1e-6)
+
+
+def test_frozen_weights_that_did_not_move_are_never_written_to():
+    model, data, val = mlp(20, 8, 3), noisy_clusters(200), noisy_clusters(200, seed=1)
+    model[0].requires_grad_(False)
+    replica, *rest = arguments(model, train(model, data, 5), data, val)
+    # Autograd refuses this backward pass if the frozen weight was written to since, even with the same values.
+    witness = (torch.ones(1, requires_grad=True) * replica.model[0].weight).sum()
+    assert linearized_complexity(replica, *rest, n=200).value > 0
+    witness.backward()
 
 
 def test_weights_that_only_decayed_do_not_pass_for_rare_features():
@@ -203,14 +261,12 @@ def test_any_ranks_gives_the_same_answer(name, size):
 
 
 @pytest.mark.parametrize("widths", [(1024, 512), (512, 512, 512, 512)])
-def test_holds_at_most_four_copies_of_the_weights(widths, monkeypatch):
-    monkeypatch.setattr("rademacher_torch.linearized.moments._FEWEST_PASSES", 4)
-    monkeypatch.setattr("rademacher_torch.linearized.moments._LARGEST_PASS", 4)  # activations are not at issue
+def test_holds_at_most_four_copies_of_the_weights(widths):
     torch.manual_seed(0)
     model = nn.Sequential(*map(nn.Linear, widths, widths[1:]))
     x, y = torch.randn(104, widths[0]), torch.randint(widths[-1], (104,))
     start = train(model, (x, y), 1, 1e-3)
-    given = arguments(model, start, (x[:100], y[:100]), (x[100:], y[100:]))
+    given = in_passes_of(4, model, start, (x[:100], y[:100]), (x[100:], y[100:]))  # activations are not at issue
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         linearized_complexity(*given, n=100, work=0)
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
