@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +11,12 @@ from torch import Tensor
 from rademacher_torch.bounds import LOSS_CEILING
 from rademacher_torch.losses import ClippedSquaredError, Loss, MarginLoss, ZeroOne, per_example
 from rademacher_torch.targets import IGNORED, as_scores, mean_over_positions
+
+_SIGMOID_SLOPE = 0.25  # at zero
+_LARGEST_MARGIN = 3  # as the surrogate sees a typical one, in units of the sharpness
+_LEAST_GUIDANCE = 0.1  # at the start of a cycle, however few examples can be fitted
+_PAST_THE_CLIP = 1.2  # where an error that should be large is pushed to, in units of the largest that counts
+_TINY = 1e-20
 
 
 @dataclass(frozen=True)
@@ -26,26 +33,44 @@ class Phase:
     pull: Tensor
     sharpness: Tensor
 
+    def of(self, draws: slice) -> "Phase":
+        return Phase(self.progress, self.pull[draws], self.sharpness[draws])
+
+    @property
+    def guidance(self) -> Tensor:
+        """The weight of a term that leads the search over the flat parts of a loss. It ends at zero."""
+        return self.pull + _LEAST_GUIDANCE * (1 - self.progress)
+
 
 class Objective(ABC):
+    """``values``, ``surrogate`` and ``descent`` take the targets as ``prepare`` returned them."""
+
     ceiling: float = LOSS_CEILING
     labels: int = 2  # above 2, the noise is labels and not signs
 
-    def prepare(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """Reads a batch's targets once, so that the steps check nothing."""
+    def prepare(self, outputs: Tensor, targets: Tensor) -> Any:
+        """Reads a batch's targets once, so that the steps check nothing and never wait for the device."""
+        if isinstance(targets, Tensor):
+            return targets.to(outputs.device)
         return targets
 
     @abstractmethod
-    def values(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def values(self, outputs: Tensor, targets: Any) -> Tensor:
         """``f(x_i)`` for each draw's weights."""
 
     def gains(self, values: Tensor, noise: Tensor) -> Tensor:
-        """The true objective: the mean agreement of values and noise."""
-        return (values * noise).mean(-1, dtype=torch.float64)
+        """The true objective: the mean agreement of values and noise. It is float64, and so on the host."""
+        return (values.cpu() * noise.cpu()).mean(-1, dtype=torch.float64)
 
     @abstractmethod
-    def surrogate(self, outputs: Tensor, targets: Tensor, noise: Tensor, phase: Phase) -> Tensor:
+    def surrogate(self, outputs: Tensor, targets: Any, noise: Tensor, phase: Phase) -> Tensor:
         """For each draw and example, a smooth number that falls as the gain rises."""
+
+    def descent(self, outputs: Tensor, targets: Any, noise: Tensor, phase: Phase) -> Tensor:
+        """Minus the gradient of the summed surrogate by the outputs."""
+        outputs = outputs.detach().requires_grad_()
+        terms = self.surrogate(outputs, targets, noise, phase)
+        return torch.autograd.grad(terms, outputs, torch.full_like(terms, -1))[0]
 
 
 def _flat_scores(outputs: Tensor, class_dim: int | None) -> Tensor:
@@ -57,7 +82,7 @@ def _unit_scores(scores: Tensor, phase: Phase) -> Tensor:
     """Where only the order of scores counts, their size is set here."""
     if scores.shape[-1] > 1:
         scores = scores - scores.mean(-1, keepdim=True)
-    size = (scores.square().mean((1, 2, 3), keepdim=True) + 1e-20).sqrt()
+    size = (scores.square().mean((1, 2, 3), keepdim=True) + _TINY).sqrt()
     return scores * (phase.sharpness[..., None, None] / size)
 
 
@@ -91,10 +116,10 @@ class Labels(Objective):
         if self.labels > 2:
             return scores.argmax(-1).to(scores.dtype)
         lead = scores[..., 0] if scores.shape[-1] == 1 else scores[..., 1] - scores[..., 0]
-        return 2 * (lead > 0).to(scores.dtype) - 1
+        return torch.where(lead > 0, 1, -1).to(scores.dtype)
 
     def gains(self, values: Tensor, noise: Tensor) -> Tensor:
-        accuracy = (values == noise).mean(-1, dtype=torch.float64)
+        accuracy = (values.cpu() == noise.cpu()).mean(-1, dtype=torch.float64)
         return (accuracy * self.labels - 1) / (self.labels - 1)
 
     def surrogate(self, outputs: Tensor, targets: Tensor, noise: Tensor, phase: Phase) -> Tensor:
@@ -120,20 +145,28 @@ class MarginObjective(Objective):
         return mean_over_positions(self._loss.of_margins(margins).nan_to_num(1.0), targets != IGNORED) - LOSS_CEILING
 
     def surrogate(self, outputs: Tensor, targets: Tensor, noise: Tensor, phase: Phase) -> Tensor:
-        loss, scores, signs = self._loss, _flat_scores(outputs, self._class_dim), noise[..., None]
+        scores = _flat_scores(outputs, self._class_dim)
+        signs = noise[..., None]
         if self._any_scale:
-            unit = _unit_scores(loss.as_logits(scores), phase)
+            unit = _unit_scores(self._loss.as_logits(scores), phase)
             terms = _smooth_step(signs * ZeroOne().margins(unit, targets, soft_rival=True), phase)
         else:
-            margins = loss.margins(scores, targets, loss.soft_rival)
-            wrongness = signs * (margins - loss.halfway) * (4 * loss.lipschitz)
-            # A large ball saturates the loss at once, and leaves no gradient.
-            size = wrongness.detach().square().mean((1, 2), keepdim=True).sqrt()
-            wrongness = wrongness * (3 * phase.sharpness[..., None] / size).clamp_max(1)
-            terms = _smooth_step(wrongness, phase)
-            if loss.lipschitz != 0.25 or loss.halfway:  # the soft error is the sigmoid already
-                terms = terms - phase.progress**2 * (signs * loss.of_margins(margins) + torch.sigmoid(wrongness))
+            terms = self._at_true_scale(scores, targets, signs, phase)
         return mean_over_positions(terms, targets != IGNORED)
+
+    def _at_true_scale(self, scores: Tensor, labels: Tensor, signs: Tensor, phase: Phase) -> Tensor:
+        """A sigmoid with the loss's own middle and slope, which gives way to the loss itself along the cycle."""
+        loss = self._loss
+        margins = loss.margins(scores, labels, loss.soft_rival)
+        wrongness = signs * (margins - loss.halfway) * (loss.lipschitz / _SIGMOID_SLOPE)
+        # A large ball saturates the loss at once, and leaves no gradient.
+        size = wrongness.detach().square().mean((1, 2), keepdim=True).sqrt()
+        wrongness = wrongness * (_LARGEST_MARGIN * phase.sharpness[..., None] / size).clamp_max(1)
+        terms = _smooth_step(wrongness, phase)
+        is_sigmoid = loss.lipschitz == _SIGMOID_SLOPE and loss.halfway == 0
+        if is_sigmoid:
+            return terms
+        return terms - phase.progress**2 * (signs * loss.of_margins(margins) + torch.sigmoid(wrongness))
 
 
 class AnyLoss(Objective):
@@ -142,11 +175,18 @@ class AnyLoss(Objective):
     def __init__(self, loss: Loss) -> None:
         self._loss = loss
 
-    def values(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def values(self, outputs: Tensor, targets: Any) -> Tensor:
         return torch.stack([per_example(self._loss, draw, targets) for draw in outputs]) - LOSS_CEILING
 
-    def surrogate(self, outputs: Tensor, targets: Tensor, noise: Tensor, phase: Phase) -> Tensor:
-        return -noise * self.values(outputs, targets)
+    def surrogate(self, outputs: Tensor, targets: Any, noise: Tensor, phase: Phase) -> Tensor:
+        """Leaves the checks of the loss's range to ``values``, as they wait for the device."""
+        losses = torch.stack([self._loss(draw, targets).reshape(len(draw), -1) for draw in outputs])
+        return -noise * (losses.mean(-1) - LOSS_CEILING)
+
+
+class _GuidedTargets(NamedTuple):
+    given: Tensor
+    labels: Tensor
 
 
 class GuidedLoss(AnyLoss):
@@ -154,14 +194,21 @@ class GuidedLoss(AnyLoss):
 
     def __init__(self, loss: Loss, guide: MarginLoss, differentiable: bool) -> None:
         super().__init__(loss)
-        self._guide, self._differentiable = MarginObjective(guide), differentiable
+        self._guide = MarginObjective(guide)
+        self._differentiable = differentiable
 
-    def surrogate(self, outputs: Tensor, targets: Tensor, noise: Tensor, phase: Phase) -> Tensor:
-        labels = self._guide.prepare(outputs[0].detach(), targets)
+    def prepare(self, outputs: Tensor, targets: Tensor) -> _GuidedTargets:
+        return _GuidedTargets(super().prepare(outputs, targets), self._guide.prepare(outputs, targets))
+
+    def values(self, outputs: Tensor, targets: _GuidedTargets) -> Tensor:
+        return super().values(outputs, targets.given)
+
+    def surrogate(self, outputs: Tensor, targets: _GuidedTargets, noise: Tensor, phase: Phase) -> Tensor:
         if not self._differentiable:
-            return self._guide.surrogate(outputs, labels, noise, phase)
-        guidance = self._guide.surrogate(outputs, labels, noise, replace(phase, pull=torch.ones_like(phase.pull)))
-        return super().surrogate(outputs, targets, noise, phase) + (phase.pull + 0.1 * (1 - phase.progress)) * guidance
+            return self._guide.surrogate(outputs, targets.labels, noise, phase)
+        at_full_pull = replace(phase, pull=torch.ones_like(phase.pull))
+        guide = self._guide.surrogate(outputs, targets.labels, noise, at_full_pull)
+        return super().surrogate(outputs, targets.given, noise, phase) + phase.guidance * guide
 
 
 class SquaredErrorObjective(AnyLoss):
@@ -172,8 +219,10 @@ class SquaredErrorObjective(AnyLoss):
         self._max_error = loss.max_error
 
     def surrogate(self, outputs: Tensor, targets: Tensor, noise: Tensor, phase: Phase) -> Tensor:
-        errors = (outputs - targets.reshape(outputs.shape[1:])).reshape(*outputs.shape[:2], -1).abs() / self._max_error
-        beyond = torch.where(noise[..., None] > 0, (1.2 - errors).relu(), (errors - 1).relu())
-        return -noise * errors.square().clamp_max(1).mean(-1) + (phase.pull + 0.1 * (1 - phase.progress)) * beyond.mean(
-            -1
-        )
+        errors = outputs - targets.reshape(outputs.shape[1:])
+        errors = errors.reshape(*outputs.shape[:2], -1).abs() / self._max_error
+        losses = errors.square().clamp_max(1).mean(-1)
+        too_small = (_PAST_THE_CLIP - errors).relu()
+        too_large = (errors - 1).relu()
+        guide = torch.where(noise[..., None] > 0, too_small, too_large).mean(-1)
+        return -noise * losses + phase.guidance * guide

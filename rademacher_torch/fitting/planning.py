@@ -8,6 +8,7 @@ from rademacher_torch.data.batches import describe
 from rademacher_torch.data.examples import Examples
 from rademacher_torch.fitting import objectives
 from rademacher_torch.fitting.head import find_head
+from rademacher_torch.fitting.modes import FEW_EXAMPLES
 from rademacher_torch.fitting.problem import Plan
 from rademacher_torch.losses import ClippedSquaredError, Loss, MarginLoss, ZeroOne, per_example
 from rademacher_torch.runtime.cost import Cost
@@ -16,16 +17,19 @@ from rademacher_torch.runtime.validators import check_logits
 
 
 def plan_for_loss(replica: ModelReplica, loss: Loss, radii: dict[str, float], examples: Examples, cost: Cost) -> Plan:
-    batch = next(examples[:8].batches())
+    batch = next(examples[:FEW_EXAMPLES].batches())
     outputs, targets = replica(batch)
     _check_gradient(outputs, radii)
     if isinstance(loss, MarginLoss):
-        head = find_head(replica, radii, batch, loss.find_class_dim(outputs, targets)) if loss.from_logits else ()
+        head: tuple[str, ...] = ()
+        if loss.from_logits:
+            head = find_head(replica, radii, batch, loss.find_class_dim(outputs, targets))
         return Plan(objectives.MarginObjective(loss, any_scale=bool(head)), cost, head)
     if isinstance(loss, ClippedSquaredError):
         return Plan(objectives.SquaredErrorObjective(loss), cost)
     differentiable = per_example(loss, outputs, targets).requires_grad
-    if (guide := _error_rate(outputs, targets)) is not None:
+    guide = _error_rate(outputs, targets)
+    if guide is not None:
         return Plan(objectives.GuidedLoss(loss, guide, differentiable), cost)
     if radii and not differentiable:
         raise ValueError(
@@ -38,13 +42,14 @@ def plan_for_loss(replica: ModelReplica, loss: Loss, radii: dict[str, float], ex
 def plan_for_outputs(
     replica: ModelReplica, kind: Literal["labels", "scores"], radii: dict[str, float], examples: Examples, cost: Cost
 ) -> Plan:
-    batch = next(examples[:8].batches())
+    batch = next(examples[:FEW_EXAMPLES].batches())
     outputs, _ = replica(batch)
     _check_gradient(outputs, radii)
     columns = outputs[0].numel()
-    if (outputs.dim() > 2 and columns > 1) or (kind == "scores" and columns > 1):
+    if columns > 1 and (outputs.dim() > 2 or kind == "scores"):
+        wanted = "number" if kind == "scores" else "prediction"
         raise ValueError(
-            f"outputs={kind!r} needs one {'number' if kind == 'scores' else 'prediction'} for each example, and the "
+            f"outputs={kind!r} needs one {wanted} for each example, and the "
             f"model gives {describe(outputs)}. Pass the targets y, to measure the class's loss."
         )
     if kind == "scores":
@@ -66,7 +71,8 @@ def _error_rate(outputs: Tensor, targets: Tensor) -> ZeroOne | None:
     """The zero-one loss, if the targets are class labels for these outputs."""
     if targets.is_floating_point() and not ((targets == 0) | (targets.abs() == 1)).all():
         return None
-    loss = ZeroOne(from_logits=not bool(((outputs >= 0) & (outputs <= 1)).all()))
+    are_probabilities = bool(((outputs >= 0) & (outputs <= 1)).all())
+    loss = ZeroOne(from_logits=not are_probabilities)
     try:
         loss(outputs.detach(), targets)
     except ValueError:

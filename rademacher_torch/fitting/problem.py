@@ -1,27 +1,26 @@
 """A model, an objective and a sample, arranged for a fast search."""
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from rademacher_torch.data.batches import Batch, size_in_bytes, tensors
 from rademacher_torch.data.examples import Examples
+from rademacher_torch.fitting.minibatches import Microbatch, Minibatches
+from rademacher_torch.fitting.modes import Modes
 from rademacher_torch.fitting.objectives import Objective, Phase
+from rademacher_torch.fitting.sizing import size_steps
 from rademacher_torch.fitting.stacking import Mode, Stack, StackedModel, unstack
 from rademacher_torch.fitting.steps import Ball
-from rademacher_torch.runtime.cost import PER_BYTE, PER_CALL, Cost
+from rademacher_torch.runtime.cost import Cost
 from rademacher_torch.runtime.distributed import SINGLE_PROCESS, DistributedContext
 from rademacher_torch.runtime.replica import ModelReplica
-from rademacher_torch.runtime.validators import check_finite, graph_nodes
-from rademacher_torch.runtime.weights import trainable
+from rademacher_torch.runtime.validators import check_finite
 
-_HELD_BYTES = 2**30  # a larger sample is read again on every pass
-_STATE_COPIES = 8  # of the weights, for each draw
-_CALLS_PER_TENSOR = 12
-_SHARPEN = 2.0**12
+_FIRST_EXAMPLES = 1024
+_SHARPEN = 2.0**12  # a free head is scaled up by this, which turns a classification loss into the error rate
 
 
 @dataclass(frozen=True)
@@ -39,16 +38,13 @@ class Plan:
     allowed: dict[Mode, bool] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Microbatch:
-    """The examples of one forward pass, on the model's device."""
-
-    batch: Batch
-    rows: slice
-
-
 class Problem:
-    """``replica`` is float32 or wider. The ``ranks`` split every pass and hold the same weights."""
+    """``replica`` is float32 or wider. The ``ranks`` split every pass and hold the same weights.
+
+    Attributes:
+        own: The model's own trainable weights.
+        stack: How many draws are best fitted together.
+    """
 
     def __init__(
         self,
@@ -58,118 +54,88 @@ class Problem:
         examples: Examples,
         ranks: DistributedContext = SINGLE_PROCESS,
     ) -> None:
-        self.replica, self.plan, self.ball, self.examples, self.ranks = replica, plan, ball, examples, ranks
+        self.replica = replica
+        self.plan = plan
+        self.ball = ball
+        self.examples = examples
+        self.ranks = ranks
         self.model = StackedModel(replica)
-        self.own = {name: weight.detach() for name, weight in trainable(replica.model).items()}
-        cost, m = plan.cost, len(examples)
-        per_example = cost.gradient(1) - cost.gradient(0)
-        arithmetic = sum(w.numel() * 12 * min(len(w), w[0].numel(), 128) for w in self.own.values() if w.dim() > 1)
-        calls = PER_CALL * (2 * cost.calls + _CALLS_PER_TENSOR * len(self.own) + 40)
-        # A minibatch just large enough that the update is not most of a step.
-        batch = min(4096, max(512, m / 12, 8 * (arithmetic + calls) / per_example))
-        self.chunks = examples.split(math.ceil(m / max(1, round(m / batch))))
-        rows = len(self.chunks[0])
-        per_draw = rows * per_example + arithmetic + 20 * PER_BYTE * cost.weights
-        self.step_work, self.step_overhead = per_draw, calls
-        room = cost.memory / (rows * cost.activation_bytes + 4 * _STATE_COPIES * cost.weights)
-        self.stack = max(1, int(min(room, 8 * calls / per_draw, 256)))
-        self._microbatches: dict[int, list[Microbatch]] = {}
-        self._targets: dict[int, Tensor] = {}
-        self._room = _HELD_BYTES
-        self.first = Microbatch(*self._first_microbatch())
-        self.exact = self._allowed(Mode(keeps_inputs=self._keeps_inputs()), "channels_last", self._has_images())
+        self.own = self.model.own
+        self.step_size = size_steps(plan.cost, self.own, len(examples))
+        self.stack = self.step_size.stack
+        pass_size = max(1, min(plan.cost.fast_batch, plan.cost.largest_batch // self.stack))
+        self.minibatches = Minibatches(replica, examples, self.step_size.examples, pass_size, ranks)
+        self._modes = Modes(self.model, examples, plan.allowed)
+        self._targets: dict[int, Any] = {}
+
+    @cached_property
+    def first(self) -> Microbatch:
+        """The examples on which the layers' inputs are studied."""
+        return self.minibatches.first(_FIRST_EXAMPLES)
+
+    @property
+    def is_overparameterized(self) -> bool:
+        """Whether more weights are free than there are examples, so that the class may well fit any labels."""
+        free = sum(weight.numel() for name, weight in self.own.items() if self.ball.is_free(name))
+        return free > len(self.examples)
 
     def fast_mode(self, draws: int) -> Mode:
-        """How to take steps. Values are always taken in the mode ``exact``."""
-        if draws > 1 and (stacked := self._allowed(replace(self.exact, channels_last=False), "vmap", True)).vmap:
-            return stacked
-        cost = self.plan.cost
-        is_heavy = cost.forward_flops > 20 * cost.activation_bytes and cost.forward_flops * len(self.chunks[0]) > 2e7
-        is_plain_cpu = self.replica.device.type == "cpu" and self.replica.dtype == torch.float32
-        return self._allowed(
-            self.exact, "bfloat16", is_heavy and is_plain_cpu and torch.cpu._is_avx512_bf16_supported()
-        )
+        """How to take steps."""
+        return self._modes.for_steps(draws, self.plan.cost, self.step_size.examples)
+
+    def run(self, weights: Stack, microbatch: Microbatch, mode: Mode | None = None) -> tuple[Tensor, Any]:
+        """Outputs and targets under one draw's weights, by default in full precision."""
+        return self.model.one(weights, microbatch.batch, mode or self._modes.exact)
 
     @torch.no_grad()
     def values(self, deltas: Stack, mode: Mode | None = None) -> Tensor:
-        """``f(x_i)``, of shape (draws, m), for real members of the class."""
+        """``f(x_i)`` for real members of the class, of shape (draws, m) and on the host."""
         weights = self.ball.weights(deltas)
         for name in self.plan.head:
-            weights[name] *= _SHARPEN
+            weights[name] = _SHARPEN * weights[name]
         draws = unstack(weights)
         values = torch.zeros(len(draws), len(self.examples), dtype=self.replica.dtype, device=self.replica.device)
-        for number in range(len(self.chunks)):
-            for microbatch in self.microbatches(number):
-                results = [self.model.one(draw, microbatch.batch, mode or self.exact) for draw in draws]
-                if microbatch.rows.start not in self._targets:
-                    if not results[0][0].isfinite().all():
-                        check_finite(microbatch.batch, results[0][1])
-                    self._targets[microbatch.rows.start] = self.plan.objective.prepare(*results[0])
-                outputs = torch.stack([outputs for outputs, _ in results])
-                values[:, microbatch.rows] = self.plan.objective.values(outputs, self._targets[microbatch.rows.start])
-        return self.ranks.sum(values)
+        for microbatch in self.minibatches:
+            results = [self.run(draw, microbatch, mode) for draw in draws]
+            if microbatch.rows.start not in self._targets:
+                self._read_targets(microbatch, *results[0])
+            outputs = torch.stack([outputs for outputs, _ in results])
+            values[:, microbatch.rows] = self.plan.objective.values(outputs, self.targets(microbatch))
+        return self.ranks.sum(values).cpu()
 
     def descents(self, deltas: Stack, noise: Tensor, step: int, phase: Phase, mode: Mode) -> Stack:
         """Minus the surrogate's gradient on this step's minibatch. ``values`` must have read the targets."""
-        weights = {name: weight.requires_grad_() for name, weight in self.ball.weights(deltas).items()}
-        for microbatch in self.microbatches(step % len(self.chunks)):
-            outputs = self.model(weights, microbatch.batch, mode)
-            terms = self.plan.objective.surrogate(outputs, self.targets(microbatch), noise[:, microbatch.rows], phase)
-            terms.backward(torch.full_like(terms, -1))
-        return {name: self.ranks.sum(torch.zeros_like(w) if w.grad is None else w.grad) for name, w in weights.items()}
+        weights = self.ball.weights(deltas)
+        total: Stack = {}
+        for microbatch in self.minibatches.share(step % len(self.minibatches)):
+            slopes = partial(self._slopes, microbatch, noise, phase)
+            for name, part in self.model.backward(weights, microbatch.batch, mode, slopes).items():
+                total[name] = total[name] + part if name in total else part
+        if not total:  # more ranks than examples
+            total = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+        return _sum_over_ranks(total, self.ranks)
 
-    def targets(self, microbatch: Microbatch) -> Tensor:
+    def targets(self, microbatch: Microbatch) -> Any:
+        """As the objective prepared them."""
         return self._targets[microbatch.rows.start]
 
-    def microbatches(self, number: int) -> Iterator[Microbatch]:
-        """This rank's share of a minibatch."""
-        if number in self._microbatches:
-            yield from self._microbatches[number]
-            return
-        chunk, held = self.chunks[number], []
-        for _, share in self.ranks.share(chunk.split(math.ceil(len(chunk) / self.ranks.size))):
-            start = share.start - self.examples.start
-            for batch, count in share.counted_batches(self._microbatch_size()):
-                microbatch = Microbatch(self.replica.place(batch), slice(start, start + count))
-                start, self._room = start + count, self._room - size_in_bytes(microbatch.batch)
-                held += [microbatch] * (self._room >= 0)
-                yield microbatch
-        if self._room >= 0:
-            self._microbatches[number] = held
+    def _read_targets(self, microbatch: Microbatch, outputs: Tensor, targets: Any) -> None:
+        if not outputs.isfinite().all():
+            check_finite(microbatch.batch, targets)
+        self._targets[microbatch.rows.start] = self.plan.objective.prepare(outputs, targets)
 
-    def _microbatch_size(self) -> int:
-        return max(1, min(self.plan.cost.fast_batch, self.plan.cost.largest_batch // self.stack))
+    def _slopes(self, microbatch: Microbatch, noise: Tensor, phase: Phase, outputs: Tensor, draws: slice) -> Tensor:
+        targets = self.targets(microbatch)
+        return self.plan.objective.descent(outputs, targets, noise[draws, microbatch.rows], phase.of(draws))
 
-    def _first_microbatch(self) -> tuple[Batch, slice]:
-        batch, count = next(self.examples[:1024].counted_batches(min(self._microbatch_size(), len(self.chunks[0]))))
-        return self.replica.place(batch), slice(0, count)
 
-    def _few(self) -> Batch:
-        return self.replica.place(next(self.examples[:8].batches()))
-
-    def _has_images(self) -> bool:
-        return any(isinstance(module, nn.Conv2d) for module in self.replica.model.modules())
-
-    def _allowed(self, mode: Mode, option: str, useful: bool) -> Mode:
-        faster = replace(mode, **{option: True})
-        useful = useful and bool(self.own)
-        if useful and faster not in self.plan.allowed:
-            self.plan.allowed[faster] = self.model.agrees(faster, self._few())
-        return faster if useful and self.plan.allowed[faster] else mode
-
-    def _keeps_inputs(self) -> bool:
-        """Whether batches can be reused uncopied. Also refuses a model that gets around the substitute weights."""
-        mode = Mode(keeps_inputs=True)
-        if mode not in self.plan.allowed:
-            batch = self.replica.place(next(self.examples[:8].batches()), copy=True)
-            versions = [tensor._version for tensor in tensors(batch)]
-            outputs, _ = self.model.one({name: w.clone().requires_grad_() for name, w in self.own.items()}, batch, mode)
-            names = {id(weight): name for name, weight in trainable(self.replica.model).items()}
-            for node in graph_nodes(outputs):
-                if id(getattr(node, "variable", None)) in names:
-                    raise ValueError(
-                        f"The model reads {names[id(node.variable)]!r} through a plain list or a stored reference, so "
-                        "the fit cannot vary it. Read it from its module, or keep it in an nn.ParameterList."
-                    )
-            self.plan.allowed[mode] = versions == [tensor._version for tensor in tensors(batch)]
-        return self.plan.allowed[mode]
+def _sum_over_ranks(stack: Stack, ranks: DistributedContext) -> Stack:
+    """In one collective, however many tensors there are."""
+    if ranks.size == 1:
+        return stack
+    flat = ranks.sum(torch.cat([tensor.flatten() for tensor in stack.values()]))
+    parts = flat.split([tensor.numel() for tensor in stack.values()])
+    return {
+        name: part.view(tensor.shape).to(tensor.dtype)
+        for (name, tensor), part in zip(stack.items(), parts, strict=True)
+    }

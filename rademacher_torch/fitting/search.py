@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from rademacher_torch.fitting.objectives import Objective
 from rademacher_torch.fitting.problem import Problem
 from rademacher_torch.fitting.schedule import Cycle, cycle_steps, cycle_work
 from rademacher_torch.fitting.stacking import Mode, Stack
@@ -19,9 +20,14 @@ MEMORIZED = 0.99  # of the ceiling
 _CEILING = 0.9995
 _PLATEAU = 0.006  # of the ceiling, gained by one cycle
 _PLATEAU_OF_SCORES = 0.002  # of the value
+_SAME_VALUE = 0.7  # of the plateau
+_STALLS = 5  # in a row make a plateau
 _FEWEST_STEPS = 128  # in the last cycle
-_STALLS = 5
-_MOST_STEPS, _MOST_CYCLES = 2**15, 100
+_FEWEST_STEPS_TO_STALL = 32
+_WARM_UP_CYCLES = 3
+_SLOW_GROWTH = 0.25  # doublings of the cycle's length, after a stall
+_MOST_STEPS = 2**15
+_MOST_CYCLES = 100
 
 
 @dataclass
@@ -29,7 +35,7 @@ class Progress:
     """A search between two cycles, as plain data. Every tensor has a leading dimension of draws.
 
     Attributes:
-        deltas: Where the next cycle starts, relative to the ball's centre.
+        deltas: Where the next cycle starts, relative to the ball's centre. Only these are on the model's device.
         values: ``f(x_i)`` of the best member of the class found so far.
         stalls: The cycles in a row that gained next to nothing. One that found the same value again counts twice,
             as the landscape is then smooth.
@@ -46,121 +52,183 @@ class Progress:
 
 
 class Search:
-    """Fits a stack of draws of ``noise``. It counts as converged at a share ``enough`` of the ceiling."""
+    """Fits a stack of draws of ``noise``. A draw stops on a plateau, or at a share ``enough`` of the ceiling.
+
+    Attributes:
+        work: What the search has cost since its creation.
+    """
 
     def __init__(
         self,
-        search_start: SearchStart,
+        start: SearchStart,
         noise: Tensor,
         seed: int,
         enough: float = _CEILING,
         progress: Progress | None = None,
     ) -> None:
-        problem = self._problem = search_start.problem
-        self._search_start, self._seed, self._enough = search_start, seed, enough
+        problem = start.problem
+        self._problem = problem
         self._objective = problem.plan.objective
-        self._noise = noise.to(problem.replica.device, problem.replica.dtype)
+        self._start = start
+        self._noise = noise.cpu().to(problem.replica.dtype)
+        self._seed = seed
+        self._enough = enough
         self.work = problem.plan.cost.evaluation(len(problem.examples))
-        if progress is None:
-            self.progress = self._begin()
-        else:  # buffers may have moved since, so the value is taken again
-            deltas = {name: delta.to(problem.own[name], copy=True) for name, delta in progress.deltas.items()}
-            self.progress = replace(
-                progress, deltas=deltas, values=problem.values(deltas), stalls=progress.stalls.clone()
-            )
+        self.progress = self._begin() if progress is None else self._resume(progress)
 
     @property
     def gains(self) -> Tensor:
-        return self._gains(self.progress.values, self._noise)
+        return _gains(self._objective, self.progress.values, self._noise)
 
     @property
     def converged(self) -> bool:
-        """Also where a draw could still climb, but is too near the ceiling for that to matter."""
-        return bool((self.gains[self._active()] >= MEMORIZED * self._objective.ceiling).all())
+        """Whether each draw is too near the ceiling for more to matter, or on a plateau that can be believed.
+
+        A class with more free weights than examples can usually fit any labels, so its plateau is the search's fault.
+        """
+        is_settled = self._shares() >= min(MEMORIZED, self._enough)
+        if not self._problem.is_overparameterized:
+            is_settled |= self._is_finished()
+        return bool(is_settled.all())
 
     @property
     def exhausted(self) -> bool:
-        return self.progress.cycle >= _MOST_CYCLES or cycle_steps(self._problem, self.progress.level) > _MOST_STEPS
+        """Whether more work is of no use, though the search may not have converged.
+
+        It has then reached its limits, or a plateau that cannot be believed.
+        """
+        if self.progress.cycle >= _MOST_CYCLES or self._next_steps() > _MOST_STEPS:
+            return True
+        return bool(self._is_finished().all()) and not self.converged
 
     def run(self, work: float, until: Callable[[], bool] = lambda: False) -> None:
         """Runs whole cycles while they fit into ``work``, which counts from the search's creation."""
         with _denormals_flushed():
-            while (active := self._active()).numel() and not self.exhausted and not until():
+            while True:
+                active = (~self._is_finished()).nonzero().flatten()
+                if len(active) == 0 or self.exhausted or until():
+                    return
                 if self.work + cycle_work(self._problem, self.progress.level, len(active)) > work:
                     return
                 self.run_cycle(active)
 
-    def _gains(self, values: Tensor, noise: Tensor) -> Tensor:
-        return self._objective.gains(values, noise).nan_to_num(-math.inf, -math.inf).cpu()
-
-    def _active(self) -> Tensor:
-        shares, stalls = self.gains / self._objective.ceiling, self.progress.stalls
-        long_enough = cycle_steps(self._problem, self.progress.level) > _FEWEST_STEPS and self.progress.cycle > 2
-        done = (shares >= self._enough) | ((stalls >= _STALLS) & long_enough) | ((stalls >= 1) & (shares >= MEMORIZED))
-        return (~done & bool(self._problem.own)).nonzero().flatten()
-
-    def _begin(self) -> Progress:
-        deltas, values = self._search_start.origin
-        values = values.repeat(len(self._noise), 1)
-        if self._search_start.head is not None:
-            found = self._problem.values(self._search_start.head.solve(deltas, self._noise))
-            better = (self._gains(found, self._noise) > self._gains(values, self._noise)).to(values.device)
-            values[better] = found[better]
-        deltas = {name: delta.expand(len(values), *delta.shape[1:]) for name, delta in deltas.items()}
-        return Progress(deltas, values, torch.zeros(len(values), dtype=torch.long))
-
     def run_cycle(self, active: Tensor) -> None:
         """One cycle for the draws numbered in ``active``."""
-        problem, progress = self._problem, self.progress
+        problem = self._problem
+        progress = self.progress
         self.work += cycle_work(problem, progress.level, len(active))
-        before, noise = self.gains[active], self._noise[active]
-        deltas = {name: delta[active].contiguous() for name, delta in progress.deltas.items()}
         stalled = progress.stalls[active] > 0
-        cycle = Cycle.plan(problem, progress.cycle, progress.level, before / self._objective.ceiling, stalled)
-        self._descend(cycle, deltas, noise, self._mode(deltas, noise, before))
+        cycle = Cycle.plan(problem, progress.cycle, progress.level, self._shares()[active], stalled)
+        deltas = {name: delta[active].contiguous() for name, delta in progress.deltas.items()}
+        self._descend(cycle, deltas, active)
+        self._record(cycle, deltas, active)
 
-        found = problem.values(deltas)
-        after = self._gains(found, noise)
-        is_bounded = self._objective.ceiling < math.inf
-        plateau = _PLATEAU * self._objective.ceiling if is_bounded else _PLATEAU_OF_SCORES * after.abs()
-        stalls = ~(after > before + plateau) & (cycle.steps >= _FEWEST_STEPS // 4)
-        is_same = ((after - before).abs() < 0.7 * plateau) & (after != before)  # an exact repeat is a stuck count
-        progress.stalls[active] = (progress.stalls[active] + 1 + is_same) * stalls
-        progress.values[active[after > before]] = found[after > before]
+    def _shares(self) -> Tensor:
+        return self.gains / self._objective.ceiling
+
+    def _next_steps(self) -> int:
+        return cycle_steps(self._problem, self.progress.level)
+
+    def _is_finished(self) -> Tensor:
+        """For each draw, whether it needs no more cycles."""
+        shares = self._shares()
+        stalls = self.progress.stalls
+        if not self._problem.own:
+            return torch.ones_like(stalls, dtype=torch.bool)
+        is_finished = (shares >= self._enough) | ((shares >= MEMORIZED) & (stalls > 0))
+        if self._next_steps() > _FEWEST_STEPS and self.progress.cycle >= _WARM_UP_CYCLES:
+            is_finished |= stalls >= _STALLS
+        return is_finished
+
+    def _begin(self) -> Progress:
+        draws = len(self._noise)
+        deltas, values = self._start.origin
+        values = values.repeat(draws, 1)
+        if self._start.head is not None:
+            solved = self._problem.values(self._start.head.solve(deltas, self._noise))
+            better = _gains(self._objective, solved, self._noise) > _gains(self._objective, values, self._noise)
+            values[better] = solved[better]
+        deltas = {name: delta.expand(draws, *delta.shape[1:]) for name, delta in deltas.items()}
+        return Progress(deltas, values, torch.zeros(draws, dtype=torch.long))
+
+    def _resume(self, progress: Progress) -> Progress:
+        """Buffers may have moved since, so the value is taken again."""
+        deltas = {name: delta.to(self._problem.own[name], copy=True) for name, delta in progress.deltas.items()}
+        stalls = progress.stalls.to("cpu", copy=True)
+        return replace(progress, deltas=deltas, values=self._problem.values(deltas), stalls=stalls)
+
+    def _descend(self, cycle: Cycle, deltas: Stack, active: Tensor) -> None:
+        problem = self._problem
+        mode = self._mode(deltas, active)
+        noise = self._noise[active].to(problem.replica.device)
+        is_first = self.progress.cycle == 0
+        optimizer = ProjectedMuon(problem.ball, self._start.sizes, mode.bfloat16)
+        self._start.whiten(optimizer, deltas, same_weights=is_first)
+        if is_first:
+            optimizer.recentre(deltas, [layer.weight for layer in self._start.first_layers])
+        if cycle.shake:
+            optimizer.shake(deltas, cycle.shake, derive_seed(self._seed, self.progress.cycle))
+        for number, stage in enumerate(cycle.stages()):
+            if number > 0:
+                self._start.whiten(optimizer, deltas, same_weights=False)
+            for step in stage:  # nothing in here waits for the device
+                descents = problem.descents(deltas, noise, step, cycle.phase(step), mode)
+                optimizer.step(deltas, descents, cycle.rate(step))
+
+    def _mode(self, deltas: Stack, active: Tensor) -> Mode:
+        """A long cycle leaves bfloat16 once the fit is finer than it can resolve."""
+        mode = self._problem.fast_mode(len(active))
+        if not mode.bfloat16 or self.progress.cycle < _WARM_UP_CYCLES:
+            return mode
+        exact = self.gains[active]
+        rough = _gains(self._objective, self._problem.values(deltas, mode), self._noise[active])
+        scale = exact.abs().clamp_min(min(1.0, self._objective.ceiling))
+        if ((exact - rough).abs() > 2 * _PLATEAU * scale).any():
+            return replace(mode, bfloat16=False)
+        return mode
+
+    def _record(self, cycle: Cycle, deltas: Stack, active: Tensor) -> None:
+        """Keeps what a cycle improved, and decides how long the next one is."""
+        progress = self.progress
+        found = self._problem.values(deltas)
+        before = self.gains[active]
+        after = _gains(self._objective, found, self._noise[active])
+        improved = after > before
+        progress.values[active[improved]] = found[improved]
         progress.last_gain = float((after - before).nan_to_num(0.0, 0.0, 0.0).max().clamp_min(0))
+
         # At first the best value may belong to a solved head, which is no place to go on from.
-        kept = (after > before) | ((progress.cycle < 3) & after.isfinite())
+        kept = after.isfinite() if progress.cycle < _WARM_UP_CYCLES else improved
         for name, delta in deltas.items():
             progress.deltas[name] = progress.deltas[name].index_put((active[kept],), delta[kept]).contiguous()
+
+        old_stalls = progress.stalls[active]
+        new_stalls = self._count_stalls(cycle, old_stalls, before, after)
+        progress.stalls[active] = new_stalls
         # Longer cycles serve a steady climb. Once it stalls, more restarts serve better.
-        is_climbing = cycle.steps < _FEWEST_STEPS or bool((~stalled & ~stalls).any())
-        progress.cycle, progress.level = progress.cycle + 1, progress.level + (1.0 if is_climbing else 0.25)
+        is_climbing = ((old_stalls == 0) & (new_stalls == 0)).any()
+        if is_climbing or cycle.steps < _FEWEST_STEPS:
+            progress.level += 1
+        else:
+            progress.level += _SLOW_GROWTH
+        progress.cycle += 1
 
-    def _descend(self, cycle: Cycle, deltas: Stack, noise: Tensor, mode: Mode) -> None:
-        optimizer, is_first = (
-            ProjectedMuon(self._problem.ball, self._search_start.sizes, mode.bfloat16),
-            self.progress.cycle == 0,
-        )
-        self._search_start.whiten(optimizer, deltas, same_weights=is_first)
-        if is_first:
-            optimizer.recentre(deltas, [layer.weight for layer in self._search_start.first_layers])
-        if cycle.shakes:
-            optimizer.shake(deltas, cycle.shakes, derive_seed(self._seed, self.progress.cycle))
-        for step in range(cycle.steps):
-            if step and step % max(16, cycle.steps // 8) == 0:
-                self._search_start.whiten(optimizer, deltas, same_weights=False)
-            optimizer.step(
-                deltas, self._problem.descents(deltas, noise, step, cycle.phase(step), mode), cycle.rate(step)
-            )
+    def _count_stalls(self, cycle: Cycle, stalls: Tensor, before: Tensor, after: Tensor) -> Tensor:
+        if cycle.steps < _FEWEST_STEPS_TO_STALL:
+            return torch.zeros_like(stalls)
+        if self._objective.ceiling < math.inf:
+            plateau = torch.full_like(after, _PLATEAU * self._objective.ceiling)
+        else:
+            plateau = _PLATEAU_OF_SCORES * after.abs()
+        has_gained = after > before + plateau
+        # An exact repeat is a count of examples that is stuck, and no sign of a smooth landscape.
+        is_same = ((after - before).abs() < _SAME_VALUE * plateau) & (after != before)
+        return torch.where(has_gained, 0, stalls + torch.where(is_same, 2, 1))
 
-    def _mode(self, deltas: Stack, noise: Tensor, gains: Tensor) -> Mode:
-        """A long cycle leaves bfloat16 once the fit is finer than it can resolve."""
-        mode = self._problem.fast_mode(len(noise))
-        if mode.bfloat16 and self.progress.cycle >= 3:
-            rough = self._gains(self._problem.values(deltas, mode), noise)
-            if ((gains - rough).abs() > 2 * _PLATEAU * gains.abs().clamp_min(min(1.0, self._objective.ceiling))).any():
-                return replace(mode, bfloat16=False)
-        return mode
+
+def _gains(objective: Objective, values: Tensor, noise: Tensor) -> Tensor:
+    """Weights that overflowed lose to any others."""
+    return objective.gains(values, noise).nan_to_num(nan=-math.inf, posinf=-math.inf)
 
 
 @contextmanager
@@ -176,13 +244,15 @@ def _denormals_flushed() -> Iterator[None]:
 
 def fit(problem: Problem, noise: Tensor, seed: int, work: float) -> tuple[Tensor, bool]:
     """The best gain on each draw of noise, each given ``work``, and whether all converged."""
-    objective, search_start, found, converged = problem.plan.objective, SearchStart(problem), [], True
+    start = SearchStart(problem)
+    found = []
+    converged = True
     for number, stack in enumerate(noise.split(problem.stack)):
-        search = Search(search_start, stack, derive_seed(seed, number))
+        search = Search(start, stack, derive_seed(seed, number))
         search.run(work * len(stack))
         found.append(search.progress.values)
-        converged &= search.converged
+        converged = converged and search.converged
     # Every function found is in the class, so it may serve the other draws too.
-    functions, noise = torch.cat(found), noise.to(found[0])
-    gains = torch.stack([objective.gains(functions, draw).nan_to_num(-math.inf, -math.inf).max() for draw in noise])
-    return gains.cpu(), converged and bool(gains.isfinite().all())
+    functions = torch.cat(found)
+    gains = torch.stack([_gains(problem.plan.objective, functions, draw).max() for draw in noise.to(functions)])
+    return gains, converged and bool(gains.isfinite().all())

@@ -12,9 +12,15 @@ from rademacher_torch.fitting.stacking import Stack, unstack
 from rademacher_torch.fitting.steps import ProjectedMuon
 from rademacher_torch.fitting.whitening import Layer, Whitener, find_layers, input_rows, record_inputs
 
+_LEAST_OUTPUT_CHANGE = 0.3  # of each unit of a free layer, in a step at rate 1
+
 
 class SearchStart:
-    """``first_layers`` see only the data, so their whiteners never change. ``sizes`` scale the free tensors' steps."""
+    """
+    Attributes:
+        first_layers: Those that see only the data, so that their whiteners never change.
+        sizes: The norms that scale the free tensors' steps. The first call of ``whiten`` fills them in.
+    """
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
@@ -26,47 +32,70 @@ class SearchStart:
     def origin(self) -> tuple[Stack, Tensor]:
         """Where searches begin, and the values of the model's own weights, moved into the class."""
         ball = self.problem.ball
-        own = {n: ball.project(n, (w - ball.centre[n]).contiguous()[None]) for n, w in self.problem.own.items()}
-        values = self.problem.values(own)
+        deltas = {}
+        for name, weight in self.problem.own.items():
+            delta = (weight - ball.centre[name]).contiguous()
+            deltas[name] = ball.project(name, delta[None])
+        values = self.problem.values(deltas)
         # Trained weights saturate the outputs, so a ball is searched from its centre.
-        return {name: delta if ball.radii[name] == math.inf else delta.zero_() for name, delta in own.items()}, values
+        for name, delta in deltas.items():
+            if not ball.is_free(name):
+                delta.zero_()
+        return deltas, values
 
     @cached_property
     def head(self) -> HeadSolver | None:
-        return head_solver(self.problem, self.origin[0])
+        deltas, _ = self.origin
+        return head_solver(self.problem, deltas)
 
     def whiten(self, optimizer: ProjectedMuon, deltas: Stack, same_weights: bool) -> None:
         """Gives ``optimizer`` each layer's whitener at these weights."""
-        problem = self.problem
-        weights = problem.ball.weights({name: delta[:1] if same_weights else delta for name, delta in deltas.items()})
-        rows: dict[Layer, list[Tensor]] = {}
-        fixed = set()
-        for draw in unstack({name: weight.requires_grad_() for name, weight in weights.items()}):
-            run = partial(problem.model.one, draw, problem.first.batch, problem.exact)
-            for layer, inputs in record_inputs(self._layers, run).items():
-                fixed |= set() if inputs.requires_grad else {layer}  # no weight comes before it
-                if layer not in self.first_layers and not (layer in fixed and layer in rows):
-                    rows.setdefault(layer, []).append(input_rows(layer.module, inputs))
-        whiteners = {}
-        for layer, parts in rows.items():
-            is_free = layer.bias is not None and all(
-                problem.ball.radii[n] == math.inf for n in (layer.weight, layer.bias)
-            )
-            whiteners[layer] = Whitener(torch.stack(parts), centred=is_free)
-        self.first_layers |= {layer: whiteners[layer] for layer in fixed & whiteners.keys()}
-        for layer, whitener in (whiteners | self.first_layers).items():
+        draws = unstack(self.problem.ball.weights(deltas))
+        if same_weights:
+            draws = draws[:1]
+        for layer, rows in self._input_rows(draws).items():
+            optimizer.whiten(layer, self._whitener(layer, torch.stack(rows)))
+        for layer, whitener in self.first_layers.items():
             optimizer.whiten(layer, whitener)
         if not self.sizes:
-            self.sizes.update(_free_sizes(problem.own, self.first_layers))
+            self.sizes.update(_free_sizes(self.problem.own, self.first_layers))
+
+    def _input_rows(self, draws: list[Stack]) -> dict[Layer, list[Tensor]]:
+        """Each draw's inputs to the layers that follow a trainable weight. The others join ``first_layers``."""
+        rows: dict[Layer, list[Tensor]] = {}
+        for draw in draws:
+            run = partial(self.problem.run, draw, self.problem.first)
+            for layer, inputs in record_inputs(self._layers, run).items():
+                if layer in self.first_layers:
+                    continue
+                sample = input_rows(layer.module, inputs.tensor)
+                if inputs.is_fixed:
+                    self.first_layers[layer] = self._whitener(layer, sample[None])
+                else:
+                    rows.setdefault(layer, []).append(sample)
+        return rows
+
+    def _whitener(self, layer: Layer, rows: Tensor) -> Whitener:
+        """A free bias can take up the inputs' mean."""
+        ball = self.problem.ball
+        centred = layer.bias is not None and ball.is_free(layer.weight) and ball.is_free(layer.bias)
+        return Whitener(rows, centred)
 
 
 def _free_sizes(weights: Stack, first_layers: dict[Layer, Whitener]) -> dict[str, float]:
-    """The norms that scale free steps: the weights' own, and at least what moves a layer's outputs by about 0.3."""
-    floors = {name: 0.3 * math.sqrt(len(weight) if weight.dim() else 1) for name, weight in weights.items()}
-    sizes = {name: max(float(weight.norm()), floors[name]) for name, weight in weights.items()}
+    """The weights' own norms, unless they are too small to move a layer's outputs."""
+    norms = {name: float(weight.norm()) for name, weight in weights.items()}
+    floors = {name: _LEAST_OUTPUT_CHANGE * math.sqrt(_units(weight)) for name, weight in weights.items()}
+    sizes = {name: max(norms[name], floors[name]) for name in weights}
     for layer, whitener in first_layers.items():  # these see the data, in whatever unit it has
-        if (spread := float(whitener.spread.max())) > 0:
-            sizes[layer.weight] = max(float(weights[layer.weight].norm()), floors[layer.weight] / spread)
-            if layer.bias is not None:
-                sizes[layer.bias] = max(sizes[layer.bias], sizes[layer.weight] * spread)
+        spread = float(whitener.spread.max())
+        if not spread > 0:
+            continue
+        sizes[layer.weight] = max(norms[layer.weight], floors[layer.weight] / spread)
+        if layer.bias is not None:
+            sizes[layer.bias] = max(sizes[layer.bias], sizes[layer.weight] * spread)
     return sizes
+
+
+def _units(weight: Tensor) -> int:
+    return len(weight) if weight.dim() else 1

@@ -12,9 +12,14 @@ from rademacher_torch.runtime.weights import Weights
 
 _MOMENTUM = 0.88
 _FREE_RATE = 0.7  # of a ball's rate
-_VECTOR_RATE = 0.3
+_VECTOR_RATE = 0.3  # of a matrix's rate
 _INSIDE = 1 - 1e-6  # so that rounding never leaves the ball
+_SURFACE = 0.99  # of the radius
+_SHAKE_RANGE = 2.0
 _LARGEST_ORTHOGONAL = 2**23  # weights; beyond it, as in a vocabulary's embedding, it would be most of a step
+_SMALLEST_IN_BFLOAT16 = 2**13  # weights; below it the conversions cost more than they save
+_NEWTON_SCHULZ_STEPS = 3
+_LINEAR, _CUBIC, _QUINTIC = 3.4445, -4.775, 2.0315  # the coefficients of Muon (Jordan et al., 2024)
 
 
 @dataclass(frozen=True)
@@ -24,11 +29,15 @@ class Ball:
     radii: dict[str, float]
     centre: Weights
 
+    def is_free(self, name: str) -> bool:
+        return self.radii[name] == math.inf
+
     def weights(self, deltas: Stack) -> Stack:
         return {name: delta + self.centre[name] for name, delta in deltas.items()}
 
     def project(self, name: str, delta: Tensor) -> Tensor:
-        if self.radii[name] < math.inf:
+        """Moves ``delta`` into the ball, in place."""
+        if not self.is_free(name):
             matrix = as_matrix(delta)
             matrix.mul_((_INSIDE * self.radii[name] / _norm(matrix)).clamp_max_(1))
         return delta
@@ -36,7 +45,8 @@ class Ball:
 
 def as_matrix(tensor: Tensor) -> Tensor:
     """(draws, outputs, inputs), as a view."""
-    return tensor.view(len(tensor), tensor.shape[1] if tensor.dim() > 1 else 1, -1)
+    outputs = tensor.shape[1] if tensor.dim() > 1 else 1
+    return tensor.view(len(tensor), outputs, -1)
 
 
 def _norm(matrix: Tensor) -> Tensor:
@@ -45,15 +55,16 @@ def _norm(matrix: Tensor) -> Tensor:
 
 
 def orthogonalize(matrix: Tensor) -> Tensor:
-    """Evens out the singular values by Newton-Schulz iteration, with the coefficients of Muon (Jordan et al., 2024)."""
+    """Evens out the singular values by Newton-Schulz iteration."""
     if matrix.shape[1] > matrix.shape[2]:
         return orthogonalize(matrix.mT).mT
     if matrix.shape[1] == 1 or matrix[0].numel() > _LARGEST_ORTHOGONAL:
         return matrix
     matrix = matrix / _norm(matrix)
-    for _ in range(3):
+    for _ in range(_NEWTON_SCHULZ_STEPS):
         gram = matrix @ matrix.mT
-        matrix = torch.baddbmm(matrix, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), matrix, beta=3.4445)
+        polynomial = torch.baddbmm(gram, gram, gram, beta=_CUBIC, alpha=_QUINTIC)
+        matrix = torch.baddbmm(matrix, polynomial, matrix, beta=_LINEAR)
     return matrix
 
 
@@ -61,7 +72,9 @@ class ProjectedMuon:
     """One cycle's optimiser state. ``sizes`` stand in for the radii of free tensors."""
 
     def __init__(self, ball: Ball, sizes: dict[str, float], bfloat16: bool) -> None:
-        self._ball, self._sizes, self._bfloat16 = ball, sizes, bfloat16
+        self._ball = ball
+        self._sizes = sizes
+        self._bfloat16 = bfloat16
         self._momenta: Stack = {}
         self._whiteners: dict[str, Whitener] = {}
         self._centred: dict[str, tuple[str, Tensor]] = {}  # for a weight, its bias and its inputs' mean
@@ -79,19 +92,14 @@ class ProjectedMuon:
 
     def shake(self, deltas: Stack, share: float, seed: int) -> None:
         """Leaves saddles, such as weights that are all zero, and shallow optima."""
-        generator = torch.Generator(next(iter(deltas.values())).device).manual_seed(seed)
+        generator = torch.Generator().manual_seed(seed)  # the host's, so that every device takes the same path
         for name, delta in deltas.items():
-            jolt = torch.empty_like(delta).uniform_(-2, 2, generator=generator)
-            self._ball.project(
-                name, delta.add_(jolt, alpha=share * self._length(name, delta) / delta[0].numel() ** 0.5)
+            jolt = torch.empty(delta.shape, dtype=delta.dtype).uniform_(
+                -_SHAKE_RANGE, _SHAKE_RANGE, generator=generator
             )
-
-    def _length(self, name: str, delta: Tensor) -> float:
-        """The length of a step at rate 1."""
-        rate = 1.0 if delta.dim() > 2 else _VECTOR_RATE
-        if self._ball.radii[name] < math.inf:
-            return rate * self._ball.radii[name]
-        return _FREE_RATE * rate * self._sizes[name]
+            per_weight = share * self._length(name, delta) / math.sqrt(delta[0].numel())
+            delta.add_(jolt.to(delta.device), alpha=per_weight)
+            self._ball.project(name, delta)
 
     @torch.no_grad()
     def step(self, deltas: Stack, descents: Stack, rate: float) -> None:
@@ -99,23 +107,43 @@ class ProjectedMuon:
         for weight, (bias, mean) in self._centred.items():  # as if the inputs were centred
             descents[weight] = descents[weight] - descents[bias] * mean
         for name, descent in descents.items():
-            delta, radius = as_matrix(deltas[name]), self._ball.radii[name]
-            if radius == 0:
+            if self._ball.radii[name] == 0:
                 continue
-            if radius < math.inf:  # at the surface, the part that points outwards is wasted
-                outwards = (descent * delta).sum((1, 2), keepdim=True).clamp_min_(0) / radius**2
-                descent = descent.addcmul(outwards * (_norm(delta) > 0.99 * radius), delta, value=-1)
-            momentum = self._momenta[name] = descent.add(self._momenta.get(name, 0), alpha=_MOMENTUM)
-            step = self._direction(name, descent.add(momentum, alpha=_MOMENTUM))
-            step = step.mul_(rate * self._length(name, deltas[name]) / _norm(step)).nan_to_num_(0.0, 0.0, 0.0)
+            delta = as_matrix(deltas[name])
+            if not self._ball.is_free(name):
+                descent = _along_surface(descent, delta, self._ball.radii[name])
+            step = self._direction(name, self._with_momentum(name, descent))
+            step.mul_(rate * self._length(name, deltas[name]) / _norm(step))
+            step.nan_to_num_(0.0, 0.0, 0.0)
             self._ball.project(name, delta.add_(step))
             if name in self._centred:
                 bias, mean = self._centred[name]
                 as_matrix(deltas[bias]).sub_(step @ mean.mT)
 
+    def _length(self, name: str, delta: Tensor) -> float:
+        """The length of a step at rate 1."""
+        rate = 1.0 if delta.dim() > 2 else _VECTOR_RATE
+        if self._ball.is_free(name):
+            return _FREE_RATE * rate * self._sizes[name]
+        return rate * self._ball.radii[name]
+
+    def _with_momentum(self, name: str, descent: Tensor) -> Tensor:
+        """Nesterov's."""
+        momentum = descent.add(self._momenta.get(name, 0), alpha=_MOMENTUM)
+        self._momenta[name] = momentum
+        return descent.add(momentum, alpha=_MOMENTUM)
+
     def _direction(self, name: str, step: Tensor) -> Tensor:
         if step.shape[2] == 1:
             return step
         whiten = self._whiteners.get(name, lambda same: same)
-        with torch.autocast("cpu", torch.bfloat16, enabled=self._bfloat16 and step[0].numel() > 2**13):
+        in_bfloat16 = self._bfloat16 and step[0].numel() > _SMALLEST_IN_BFLOAT16
+        with torch.autocast("cpu", torch.bfloat16, enabled=in_bfloat16):
             return whiten(orthogonalize(whiten(step))).to(step.dtype)
+
+
+def _along_surface(descent: Tensor, delta: Tensor, radius: float) -> Tensor:
+    """At the ball's surface, the part of a step that points outwards is wasted."""
+    outwards = (descent * delta).sum((1, 2), keepdim=True).clamp_min_(0) / radius**2
+    outwards = outwards.where(_norm(delta) > _SURFACE * radius, 0)
+    return descent.addcmul(outwards, delta, value=-1)

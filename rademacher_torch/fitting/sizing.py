@@ -1,0 +1,66 @@
+"""How many examples and draws one step of the search takes, and what it costs."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from rademacher_torch.runtime.cost import PER_BYTE, PER_CALL, Cost
+from rademacher_torch.runtime.weights import Weights
+
+_SMALLEST_MINIBATCH = 512
+_LARGEST_MINIBATCH = 4096
+_MOST_MINIBATCHES = 12  # unless they would be too large
+_DOMINANCE = 8  # a step's passes should cost this many times its fixed costs
+_LARGEST_STACK = 256
+
+_STATE_BYTES_PER_WEIGHT = 32  # for each draw: eight copies in float32
+_TRAFFIC_BYTES_PER_WEIGHT = 20  # read and written by one update
+_UPDATE_FLOPS_PER_RANK = 12  # for each weight of a matrix, to whiten and orthogonalise its step
+_LARGEST_CHARGED_RANK = 128
+_CALLS_PER_TENSOR = 12
+_SURROGATE_CALLS = 40
+
+
+@dataclass(frozen=True)
+class StepSize:
+    """
+    Attributes:
+        examples: In one minibatch.
+        stack: How many draws are fitted together.
+        overhead: The work of a step that does not grow with the draws.
+        work_per_draw: The rest of it.
+    """
+
+    examples: int
+    stack: int
+    overhead: float
+    work_per_draw: float
+
+    def work(self, draws: int) -> float:
+        return self.overhead + draws * self.work_per_draw
+
+
+def size_steps(cost: Cost, weights: Weights, sample_size: int) -> StepSize:
+    per_example = cost.gradient(1) - cost.gradient(0)
+    update = sum(_update_flops(weight) for weight in weights.values())
+    overhead = PER_CALL * (2 * cost.calls + _CALLS_PER_TENSOR * len(weights) + _SURROGATE_CALLS)
+
+    # A minibatch just large enough that the update is not most of a step.
+    wanted = max(_DOMINANCE * (update + overhead) / per_example, sample_size / _MOST_MINIBATCHES)
+    wanted = min(max(wanted, _SMALLEST_MINIBATCH), _LARGEST_MINIBATCH)
+    minibatches = max(1, round(sample_size / wanted))
+    examples = math.ceil(sample_size / minibatches)
+
+    work_per_draw = examples * per_example + update + _TRAFFIC_BYTES_PER_WEIGHT * PER_BYTE * cost.weights
+    bytes_per_draw = examples * cost.activation_bytes + _STATE_BYTES_PER_WEIGHT * cost.weights
+    # Stacking draws shares the overhead, so it gains nothing once that is a small part.
+    stack = min(cost.memory / bytes_per_draw, _DOMINANCE * overhead / work_per_draw, _LARGEST_STACK)
+    return StepSize(examples, max(1, int(stack)), overhead, work_per_draw)
+
+
+def _update_flops(weight: Tensor) -> int:
+    if weight.dim() < 2:
+        return 0
+    rank = min(len(weight), weight[0].numel(), _LARGEST_CHARGED_RANK)
+    return _UPDATE_FLOPS_PER_RANK * rank * weight.numel()
