@@ -9,6 +9,7 @@ from benchmarks import fitter, overhead, throughput
 PARTS = {
     "adam": fitter.against_adam,
     "convergence": fitter.convergence,
+    "trunk": fitter.frozen_trunk,
     "batches": throughput.batches,
     "exact": throughput.exact,
     "overhead": overhead.overhead,

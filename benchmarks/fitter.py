@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -12,14 +13,16 @@ import torch
 from torch import nn
 
 from benchmarks.baselines import CEILING, Noise, best_value, minibatch_adam, tuned_adam
-from benchmarks.workloads import WORKLOADS, Workload, mlp, signals
+from benchmarks.workloads import WORKLOADS, Probe, Workload, colour_images, mlp, random_tokens, signals
 from rademacher_torch import Estimate, ModelClass, Sample
 from rademacher_torch.data.reading import from_batch
+from rademacher_torch.fitting.planning import plan_for_loss
 from rademacher_torch.fitting.problem import Problem
 from rademacher_torch.fitting.search import Search
 from rademacher_torch.fitting.start import SearchStart
 from rademacher_torch.functional import rademacher_complexity
 from rademacher_torch.losses import Ramp, SoftError, ZeroOne
+from rademacher_torch.runtime.cost import measure_cost
 from rademacher_torch.runtime.random_state import isolated, seeded
 from rademacher_torch.runtime.replica import ModelReplica
 from rademacher_torch.signs import draw_signs
@@ -91,6 +94,41 @@ def against_adam(only: str = "", seconds: float = 60.0) -> None:
     for held_out, found in ratios.items():
         if found:
             print(f"Geometric mean, {'held out' if held_out else 'tuned on'}: {statistics.geometric_mean(found):.1f}x")
+
+
+def frozen_trunk(cycles: int = 3) -> None:
+    """The same cycles of a search, with the trunk's outputs kept and without. The times include the planning."""
+    print("| head on | value without | without, s | value with | with, s | faster | one pass, s |")
+    print("|---|---|---|---|---|---|---|")
+    cases = [
+        ("MiniLM-L6, 512 x 16 tokens", "sentence-transformers/all-MiniLM-L6-v2", 384, random_tokens(512)),
+        ("ResNet-50, 256 images of 64 pixels", "microsoft/resnet-50", 2048, colour_images(256)),
+    ]
+    for label, name, features, x in cases:
+        torch.manual_seed(0)
+        model = Probe(name, features).eval()
+        # In a ball the head cannot be solved for, so every step is needed.
+        cls = ModelClass(model, 1.0)
+        examples = from_batch((x, torch.arange(len(x)) % 2))
+
+        def value(reuse: bool) -> float:
+            replica = ModelReplica(model)
+            ball = cls.ball(replica)
+            plan = plan_for_loss(replica, SoftError(), ball.radii, examples, measure_cost(replica, examples))
+            problem = Problem(replica, plan if reuse else replace(plan, trunk=None), ball, examples)
+            search = Search(SearchStart(problem), draw_signs(1, len(x), seeded(0)), 0)
+            search.run(math.inf, until=lambda: search.progress.cycle >= cycles)
+            return 2 * float(search.gains)
+
+        with torch.no_grad():
+            _, one_pass = timed(lambda: [model(part) for part in x.split(32)])
+        with isolated():
+            plain, slow = timed(lambda: value(reuse=False))
+            reused, fast = timed(lambda: value(reuse=True))
+        print(
+            f"| {label} | {plain:.3f} | {slow:.3g} | {reused:.3f} | {fast:.3g} | {slow / fast:.1f}x | {one_pass:.2g} |",
+            flush=True,
+        )
 
 
 def convergence() -> None:

@@ -70,6 +70,32 @@ class Recurrent(nn.Module):
         return self.head(self.gru(x.unflatten(1, (-1, self.gru.input_size)))[0][:, -1])
 
 
+class Probe(nn.Module):
+    """A linear head on the pooled output of a frozen model from the Hugging Face hub."""
+
+    def __init__(self, name: str, features: int) -> None:
+        from transformers import AutoModel
+
+        super().__init__()
+        self.trunk = AutoModel.from_pretrained(name).requires_grad_(False)
+        self.head = nn.Linear(features, 2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        outputs = self.trunk(x)
+        if x.is_floating_point():
+            return self.head(outputs.pooler_output.flatten(1))
+        return self.head(outputs.last_hidden_state.mean(1))
+
+
+def random_tokens(count: int) -> Tensor:
+    return torch.randint(1000, 30_000, (count, 16), generator=torch.Generator().manual_seed(0))
+
+
+def colour_images(count: int) -> Tensor:
+    x, _ = images()
+    return F.interpolate(x[:count].view(-1, 1, 28, 28), size=64).expand(-1, 3, -1, -1).contiguous()
+
+
 @dataclass(frozen=True)
 class Workload:
     """``loss`` None asks for random labels. With ``ball``, the class is the one that five epochs moved through."""

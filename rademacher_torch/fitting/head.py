@@ -2,20 +2,26 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from rademacher_torch.data.batches import Batch
+from rademacher_torch.fitting.minibatches import Microbatch
 from rademacher_torch.fitting.objectives import Phase
 from rademacher_torch.fitting.problem import Problem
 from rademacher_torch.fitting.stacking import Mode, Stack, StackedModel, unstack
 from rademacher_torch.fitting.whitening import find_layers, record_inputs
+from rademacher_torch.runtime.cost import Cost
 from rademacher_torch.runtime.replica import ModelReplica
 
 _RIDGE = 1e-9  # of the features' mean square
 _LINEARITY_TOLERANCE = 1e-4
 _EXAMPLES_PER_FEATURE = 1.5  # beyond it, least squares fits too few labels to be worth solving
+_ALWAYS_SOLVED = 1024  # examples; more are solved for only if that costs less than a short search
+_SHORT_SEARCH = 16  # passes
+_MOST_FEATURES = 2**24  # numbers, for all examples
 
 
 @torch.no_grad()
@@ -47,17 +53,17 @@ class HeadSolver:
     """Interpolates noise with the last layer alone.
 
     Attributes:
-        outputs: The model's own, for their shape.
+        outputs: The model's own in each pass, for their shapes.
         inverse: Maps wanted scores to the layer's weights and bias. It is float64, and so on the host.
     """
 
     problem: Problem
-    outputs: Tensor
+    outputs: list[Tensor]
     inverse: Tensor
 
     def solve(self, deltas: Stack, noise: Tensor) -> Stack:
         solution = self._wanted_scores(noise).mT @ self.inverse
-        solution = solution.nan_to_num(0.0, 0.0, 0.0).to(self.outputs.dtype).to(self.outputs.device)
+        solution = solution.nan_to_num(0.0, 0.0, 0.0).to(self.problem.replica.dtype).to(self.problem.replica.device)
         solved = {name: delta.expand(len(noise), *delta.shape[1:]) for name, delta in deltas.items()}
         weight, *bias = self.problem.plan.head
         solved[weight] = solution[..., : deltas[weight].shape[-1]]
@@ -68,11 +74,17 @@ class HeadSolver:
     def _wanted_scores(self, noise: Tensor) -> Tensor:
         """At zero scores, the surrogate's slope says which way each score should go."""
         problem = self.problem
-        zeros = self.outputs.new_zeros(len(noise), *self.outputs.shape)
-        one = self.outputs.new_ones(1, 1)
+        noise = noise.to(self.outputs[0])
+        one = noise.new_ones(1, 1)
         phase = Phase(progress=0.0, pull=one, sharpness=one)
-        descent = problem.plan.objective.descent(zeros, problem.targets(problem.first), noise.to(zeros), phase)
-        wanted = descent.cpu().double().reshape(*noise.shape, -1)
+        parts = []
+        for microbatch, outputs in zip(problem.minibatches, self.outputs, strict=True):
+            zeros = outputs.new_zeros(len(noise), *outputs.shape)
+            descent = problem.plan.objective.descent(
+                zeros, problem.targets(microbatch), noise[:, microbatch.rows], phase
+            )
+            parts.append(descent.reshape(len(noise), len(outputs), -1))
+        wanted = torch.cat(parts, dim=1).cpu().double()
         return wanted / wanted.abs().amax((1, 2), keepdim=True)
 
 
@@ -84,18 +96,34 @@ def head_solver(problem: Problem, deltas: Stack) -> HeadSolver | None:
     layer = next((layer for layer in find_layers(problem.replica.model) if layer.weight in head), None)
     if layer is None or not isinstance(layer.module, nn.Linear) or problem.ranks.size > 1:
         return None
-    if m > _EXAMPLES_PER_FEATURE * (layer.module.in_features + 1) or problem.first.rows.stop < m:
+    if not _is_worth_solving(m, layer.module.in_features, problem.plan.cost):
         return None
 
     (weights,) = unstack(problem.ball.weights(deltas))
-    results = []
-    inputs = record_inputs([layer], lambda: results.append(problem.run(weights, problem.first)))
-    outputs, _ = results[0]
-    features = inputs[layer].tensor.cpu().double()
-    if features.dim() != 2 or outputs.numel() != m * layer.module.out_features:
-        return None
+    outputs: list[Tensor] = []
+
+    def run(microbatch: Microbatch) -> None:
+        outputs.append(problem.run(weights, microbatch)[0])
+
+    parts = []
+    for microbatch in problem.minibatches:
+        inputs = record_inputs([layer], partial(run, microbatch)).get(layer)
+        count = len(outputs[-1])
+        if inputs is None or inputs.tensor.shape != (count, layer.module.in_features):
+            return None
+        if outputs[-1].numel() != count * layer.module.out_features:
+            return None
+        parts.append(inputs.tensor.cpu().double())
+    features = torch.cat(parts)
     if layer.bias is not None:
         features = nn.functional.pad(features, (0, 1), value=1.0)
     gram = features @ features.T
     gram.diagonal().add_(_RIDGE * gram.diagonal().mean() + torch.finfo(gram.dtype).tiny)
     return HeadSolver(problem, outputs, torch.linalg.solve_ex(gram, features).result)
+
+
+def _is_worth_solving(examples: int, features: int, cost: Cost) -> bool:
+    if examples > _EXAMPLES_PER_FEATURE * (features + 1) or examples * features > _MOST_FEATURES:
+        return False
+    work = 2 * examples**2 * (2 * features + examples)
+    return examples <= _ALWAYS_SOLVED or work <= _SHORT_SEARCH * cost.gradient(examples)

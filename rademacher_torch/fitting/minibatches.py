@@ -19,6 +19,10 @@ class Microbatch:
     batch: Batch
     rows: slice
 
+    @property
+    def key(self) -> tuple[int, int]:
+        return self.rows.start, self.rows.stop
+
 
 class Minibatches:
     """Minibatches of ``size`` examples. The ranks split each, and read their share in passes of ``pass_size``."""
@@ -58,9 +62,9 @@ class Minibatches:
         if self._room >= 0:
             self._held[number] = held
 
-    def first(self, most: int) -> Microbatch:
-        """The first pass, cut to ``most`` examples. It is the same on every rank."""
-        return next(self._read(self._parts[0][:most]))
+    def leading(self, examples: int) -> Iterator[Microbatch]:
+        """The passes over the first ``examples`` of the first minibatch. They are the same on every rank."""
+        return self._read(self._parts[0][:examples])
 
     def _read(self, examples: Examples) -> Iterator[Microbatch]:
         start = examples.start - self._examples.start

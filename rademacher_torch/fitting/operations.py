@@ -24,6 +24,14 @@ def intercepting(interceptor: Interceptor) -> AbstractContextManager[Any]:
     return _interception(TorchDispatchMode)(interceptor)
 
 
+def can_intercept() -> bool:
+    try:
+        intercepting(lambda operation, args, kwargs: None)
+    except NotImplementedError:
+        return False
+    return True
+
+
 @cache
 def _interception(dispatch_mode: type) -> Callable[[Interceptor], AbstractContextManager[Any]]:
     class Interception(dispatch_mode):  # type: ignore[misc]

@@ -10,13 +10,23 @@ from rademacher_torch.fitting import objectives
 from rademacher_torch.fitting.head import find_head
 from rademacher_torch.fitting.modes import FEW_EXAMPLES
 from rademacher_torch.fitting.problem import Plan
+from rademacher_torch.fitting.trunk import Trunk, find_trunk
 from rademacher_torch.losses import ClippedSquaredError, Loss, MarginLoss, ZeroOne, per_example
 from rademacher_torch.runtime.cost import Cost
 from rademacher_torch.runtime.replica import ModelReplica
 from rademacher_torch.runtime.validators import check_logits
 
+_LEAST_SAVING = 0.25  # of a step's work, for the trunk's outputs to be worth their memory
+
 
 def plan_for_loss(replica: ModelReplica, loss: Loss, radii: dict[str, float], examples: Examples, cost: Cost) -> Plan:
+    objective, head = _objective_and_head(replica, loss, radii, examples)
+    return Plan(objective, cost, head, trunk=_useful_trunk(replica, examples, cost))
+
+
+def _objective_and_head(
+    replica: ModelReplica, loss: Loss, radii: dict[str, float], examples: Examples
+) -> tuple[objectives.Objective, tuple[str, ...]]:
     batch = next(examples[:FEW_EXAMPLES].batches())
     outputs, targets = replica(batch)
     _check_gradient(outputs, radii)
@@ -24,19 +34,19 @@ def plan_for_loss(replica: ModelReplica, loss: Loss, radii: dict[str, float], ex
         head: tuple[str, ...] = ()
         if loss.from_logits:
             head = find_head(replica, radii, batch, loss.find_class_dim(outputs, targets))
-        return Plan(objectives.MarginObjective(loss, any_scale=bool(head)), cost, head)
+        return objectives.MarginObjective(loss, any_scale=bool(head)), head
     if isinstance(loss, ClippedSquaredError):
-        return Plan(objectives.SquaredErrorObjective(loss), cost)
+        return objectives.SquaredErrorObjective(loss), ()
     differentiable = per_example(loss, outputs, targets).requires_grad
     guide = _error_rate(outputs, targets)
     if guide is not None:
-        return Plan(objectives.GuidedLoss(loss, guide, differentiable), cost)
+        return objectives.GuidedLoss(loss, guide, differentiable), ()
     if radii and not differentiable:
         raise ValueError(
             "The loss has no gradient and the targets are no class labels, so nothing guides the fit. "
             "Use a differentiable loss, such as ClippedSquaredError(max_error)."
         )
-    return Plan(objectives.AnyLoss(loss), cost)
+    return objectives.AnyLoss(loss), ()
 
 
 def plan_for_outputs(
@@ -53,10 +63,18 @@ def plan_for_outputs(
             f"model gives {describe(outputs)}. Pass the targets y, to measure the class's loss."
         )
     if kind == "scores":
-        return Plan(objectives.Scores(), cost)
+        return Plan(objectives.Scores(), cost, trunk=_useful_trunk(replica, examples, cost))
     class_dim = 1 if columns > 1 else None
     check_logits(outputs, class_dim, "Pass y and a loss with from_logits=False")
-    return Plan(objectives.Labels(max(columns, 2)), cost, find_head(replica, radii, batch, class_dim))
+    head = find_head(replica, radii, batch, class_dim)
+    return Plan(objectives.Labels(max(columns, 2)), cost, head, trunk=_useful_trunk(replica, examples, cost))
+
+
+def _useful_trunk(replica: ModelReplica, examples: Examples, cost: Cost) -> Trunk | None:
+    trunk = find_trunk(replica, examples, cost)
+    if trunk is None or trunk.rest.gradient(cost.fast_batch) > (1 - _LEAST_SAVING) * cost.gradient(cost.fast_batch):
+        return None
+    return trunk
 
 
 def _check_gradient(outputs: Tensor, radii: dict[str, float]) -> None:

@@ -8,18 +8,21 @@ import torch
 from torch import Tensor
 
 from rademacher_torch.data.examples import Examples
+from rademacher_torch.fitting.frozen import FrozenOutputs
 from rademacher_torch.fitting.minibatches import Microbatch, Minibatches
 from rademacher_torch.fitting.modes import Modes
 from rademacher_torch.fitting.objectives import Objective, Phase
 from rademacher_torch.fitting.sizing import size_steps
 from rademacher_torch.fitting.stacking import Mode, Stack, StackedModel, unstack
 from rademacher_torch.fitting.steps import Ball
+from rademacher_torch.fitting.trunk import Trunk
 from rademacher_torch.runtime.cost import Cost
 from rademacher_torch.runtime.distributed import SINGLE_PROCESS, DistributedContext
 from rademacher_torch.runtime.replica import ModelReplica
 from rademacher_torch.runtime.validators import check_finite
 
-_FIRST_EXAMPLES = 1024
+_STUDIED_EXAMPLES = 1024
+_FROZEN_MEMORY = 4  # times that of a pass, so that it shrinks too when memory runs out
 _SHARPEN = 2.0**12  # a free head is scaled up by this, which turns a classification loss into the error rate
 
 
@@ -28,14 +31,27 @@ class Plan:
     """What stays the same from one sample to the next.
 
     Attributes:
+        cost: Of the whole model.
         head: The tensors of a free last layer that scales the logits, if there is one.
         allowed: The faster modes that were tried on this model, with the verdict.
+        trunk: The frozen parts that run only once on each example, if there are any.
     """
 
     objective: Objective
     cost: Cost
     head: tuple[str, ...] = ()
     allowed: dict[Mode, bool] = field(default_factory=dict)
+    trunk: Trunk | None = None
+
+    @property
+    def frozen_memory(self) -> int:
+        return _FROZEN_MEMORY * self.cost.memory
+
+    def step_cost(self, examples: int) -> Cost:
+        """Of every pass over a sample of this size but the first."""
+        if self.trunk is None:
+            return self.cost
+        return self.trunk.cost(self.cost, examples, self.frozen_memory)
 
 
 class Problem:
@@ -59,19 +75,24 @@ class Problem:
         self.ball = ball
         self.examples = examples
         self.ranks = ranks
-        self.model = StackedModel(replica)
+        frozen = None
+        if plan.trunk is not None:
+            frozen = FrozenOutputs(replica.model, plan.trunk.parts, plan.frozen_memory)
+        self.model = StackedModel(replica, frozen)
         self.own = self.model.own
-        self.step_size = size_steps(plan.cost, self.own, len(examples))
+        self._step_cost = plan.step_cost(len(examples))
+        self.step_size = size_steps(self._step_cost, self.own, len(examples), plan.cost.fast_batch)
         self.stack = self.step_size.stack
-        pass_size = max(1, min(plan.cost.fast_batch, plan.cost.largest_batch // self.stack))
+        pass_size = max(1, min(plan.cost.fast_batch, self._step_cost.largest_batch // self.stack))
         self.minibatches = Minibatches(replica, examples, self.step_size.examples, pass_size, ranks)
         self._modes = Modes(self.model, examples, plan.allowed)
         self._targets: dict[int, Any] = {}
 
     @cached_property
-    def first(self) -> Microbatch:
-        """The examples on which the layers' inputs are studied."""
-        return self.minibatches.first(_FIRST_EXAMPLES)
+    def studied(self) -> list[Microbatch]:
+        """The examples on which the layers' inputs are studied: one pass, or more where the trunk makes them cheap."""
+        passes = self.minibatches.leading(_STUDIED_EXAMPLES)
+        return [next(passes)] if self.plan.trunk is None else list(passes)
 
     @property
     def is_overparameterized(self) -> bool:
@@ -81,11 +102,11 @@ class Problem:
 
     def fast_mode(self, draws: int) -> Mode:
         """How to take steps."""
-        return self._modes.for_steps(draws, self.plan.cost, self.step_size.examples)
+        return self._modes.for_steps(draws, self._step_cost, self.step_size.examples)
 
     def run(self, weights: Stack, microbatch: Microbatch, mode: Mode | None = None) -> tuple[Tensor, Any]:
         """Outputs and targets under one draw's weights, by default in full precision."""
-        return self.model.one(weights, microbatch.batch, mode or self._modes.exact)
+        return self.model.one(weights, microbatch.batch, mode or self._modes.exact, microbatch.key)
 
     @torch.no_grad()
     def values(self, deltas: Stack, mode: Mode | None = None) -> Tensor:
@@ -109,7 +130,7 @@ class Problem:
         total: Stack = {}
         for microbatch in self.minibatches.share(step % len(self.minibatches)):
             slopes = partial(self._slopes, microbatch, noise, phase)
-            for name, part in self.model.backward(weights, microbatch.batch, mode, slopes).items():
+            for name, part in self.model.backward(weights, microbatch.batch, mode, slopes, microbatch.key).items():
                 total[name] = total[name] + part if name in total else part
         if not total:  # more ranks than examples
             total = {name: torch.zeros_like(weight) for name, weight in weights.items()}

@@ -37,7 +37,7 @@ def cycle_steps(problem: Problem, level: float) -> int:
 
 def cycle_work(problem: Problem, level: float, draws: int) -> float:
     steps = cycle_steps(problem, level) + _SETUP_STEPS
-    return steps * problem.step_size.work(draws) + draws * problem.plan.cost.evaluation(len(problem.examples))
+    return steps * problem.step_size.work(draws) + draws * problem.step_size.evaluation
 
 
 @dataclass(frozen=True)

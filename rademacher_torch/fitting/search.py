@@ -249,7 +249,8 @@ def fit(problem: Problem, noise: Tensor, seed: int, work: float) -> tuple[Tensor
     converged = True
     for number, stack in enumerate(noise.split(problem.stack)):
         search = Search(start, stack, derive_seed(seed, number))
-        search.run(work * len(stack))
+        # The first pass is not counted: with a frozen trunk it may cost more than all the steps.
+        search.run(search.work + work * len(stack))
         found.append(search.progress.values)
         converged = converged and search.converged
     # Every function found is in the class, so it may serve the other draws too.

@@ -30,19 +30,24 @@ class StepSize:
         stack: How many draws are fitted together.
         overhead: The work of a step that does not grow with the draws.
         work_per_draw: The rest of it.
+        evaluation: The work of taking one draw's values on the whole sample.
     """
 
     examples: int
     stack: int
     overhead: float
     work_per_draw: float
+    evaluation: float
 
     def work(self, draws: int) -> float:
         return self.overhead + draws * self.work_per_draw
 
 
-def size_steps(cost: Cost, weights: Weights, sample_size: int) -> StepSize:
+def size_steps(cost: Cost, weights: Weights, sample_size: int, pass_size: int) -> StepSize:
+    """``cost`` is that of a pass as the steps run it, on at most ``pass_size`` examples."""
     per_example = cost.gradient(1) - cost.gradient(0)
+    if pass_size < cost.fast_batch:  # passes that are too small to hide their calls
+        per_example += cost.gradient(0) / pass_size
     update = sum(_update_flops(weight) for weight in weights.values())
     overhead = PER_CALL * (2 * cost.calls + _CALLS_PER_TENSOR * len(weights) + _SURROGATE_CALLS)
 
@@ -56,7 +61,8 @@ def size_steps(cost: Cost, weights: Weights, sample_size: int) -> StepSize:
     bytes_per_draw = examples * cost.activation_bytes + _STATE_BYTES_PER_WEIGHT * cost.weights
     # Stacking draws shares the overhead, so it gains nothing once that is a small part.
     stack = min(cost.memory / bytes_per_draw, _DOMINANCE * overhead / work_per_draw, _LARGEST_STACK)
-    return StepSize(examples, max(1, int(stack)), overhead, work_per_draw)
+    evaluation = sample_size / pass_size * cost.forward(pass_size)
+    return StepSize(examples, max(1, int(stack)), overhead, work_per_draw, evaluation)
 
 
 def _update_flops(weight: Tensor) -> int:

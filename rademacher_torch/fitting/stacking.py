@@ -1,7 +1,7 @@
 """Runs the private model under substitute weights, for several draws at once."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rademacher_torch.data.batches import Batch, map_tensors
+from rademacher_torch.fitting.frozen import FrozenOutputs
 from rademacher_torch.runtime.copying import is_out_of_memory
 from rademacher_torch.runtime.replica import ModelReplica
 from rademacher_torch.runtime.weights import Weights, trainable
@@ -47,27 +48,30 @@ class StackedModel:
 
     ``torch.func.functional_call`` is slower, and puts the old weights back before the backward pass, in which
     activation checkpointing runs the model again.
+
+    A pass with a ``key`` reuses the ``frozen`` outputs that are kept under it.
     """
 
-    def __init__(self, replica: ModelReplica) -> None:
+    def __init__(self, replica: ModelReplica, frozen: FrozenOutputs | None = None) -> None:
         self.replica = replica
+        self._frozen = frozen
         self._parameters = trainable(replica.model)
         self.own = {name: parameter.detach() for name, parameter in self._parameters.items()}
         self._recurrent = [module for module in replica.model.modules() if _is_trainable_rnn(module)]
 
-    def one(self, weights: Weights, batch: Batch, mode: Mode) -> tuple[Tensor, Any]:
+    def one(self, weights: Weights, batch: Batch, mode: Mode, key: Hashable = None) -> tuple[Tensor, Any]:
         """Outputs and targets of a batch that is already placed."""
         with self._holding(weights, mode):
-            return self._run(batch, mode)
+            return self._run(batch, mode, key)
 
-    def backward(self, weights: Stack, batch: Batch, mode: Mode, slopes: Slopes) -> Stack:
+    def backward(self, weights: Stack, batch: Batch, mode: Mode, slopes: Slopes, key: Hashable = None) -> Stack:
         """Each draw's gradient by its weights, given the ``slopes`` by its outputs."""
         if mode.vmap and count_draws(weights) > 1:
-            return self._backward_at_once(weights, batch, mode, slopes)
+            return self._backward_at_once(weights, batch, mode, slopes, key)
         gradients = []
         for number, draw in enumerate(unstack(weights)):
             with self._holding(draw, mode):
-                outputs, _ = self._run(batch, mode)
+                outputs, _ = self._run(batch, mode, key)
                 # Reentrant checkpointing refuses torch.autograd.grad.
                 outputs.backward(slopes(outputs.detach()[None], slice(number, number + 1))[0])
                 gradients.append(_gradients(self._parameters))
@@ -102,22 +106,29 @@ class StackedModel:
         gradients = self.backward(weights, batch, mode, slopes)
         return torch.cat(seen), torch.cat([gradient.flatten() for gradient in gradients.values()])
 
-    def _backward_at_once(self, weights: Stack, batch: Batch, mode: Mode, slopes: Slopes) -> Stack:
+    def _backward_at_once(self, weights: Stack, batch: Batch, mode: Mode, slopes: Slopes, key: Hashable) -> Stack:
         def outputs_of(draw: Stack) -> Tensor:
             with self._shadowing(draw):
-                return self._run(batch, mode)[0]
+                return self._run(batch, mode, key)[0]
 
         leaves = {name: weight.detach().requires_grad_() for name, weight in weights.items()}
         outputs = torch.vmap(outputs_of)(leaves)
         outputs.backward(slopes(outputs.detach(), slice(None)))
         return _gradients(leaves)
 
-    def _run(self, batch: Batch, mode: Mode) -> tuple[Tensor, Any]:
+    def _run(self, batch: Batch, mode: Mode, key: Hashable) -> tuple[Tensor, Any]:
         if not mode.keeps_inputs:
             batch = map_tensors(Tensor.clone, batch)
-        with _precision(mode):
+        with _precision(mode), self._reusing(key, mode):
             outputs, targets = self.replica.run(batch)
         return outputs.to(self.replica.dtype), targets
+
+    def _reusing(self, key: Hashable, mode: Mode) -> AbstractContextManager[None]:
+        if self._frozen is None or key is None:
+            return nullcontext()
+        if key not in self._frozen and (mode.bfloat16 or mode.vmap):  # values rest on what is recorded
+            return nullcontext()
+        return self._frozen.reusing(key)
 
     @contextmanager
     def _holding(self, weights: Weights, mode: Mode) -> Iterator[None]:

@@ -10,7 +10,7 @@ from rademacher_torch.fitting.head import HeadSolver, head_solver
 from rademacher_torch.fitting.problem import Problem
 from rademacher_torch.fitting.stacking import Stack, unstack
 from rademacher_torch.fitting.steps import ProjectedMuon
-from rademacher_torch.fitting.whitening import Layer, Whitener, find_layers, input_rows, record_inputs
+from rademacher_torch.fitting.whitening import Layer, LayerInputs, Whitener, find_layers, input_rows, record_inputs
 
 _LEAST_OUTPUT_CHANGE = 0.3  # of each unit of a free layer, in a step at rate 1
 
@@ -64,16 +64,24 @@ class SearchStart:
         """Each draw's inputs to the layers that follow a trainable weight. The others join ``first_layers``."""
         rows: dict[Layer, list[Tensor]] = {}
         for draw in draws:
-            run = partial(self.problem.run, draw, self.problem.first)
-            for layer, inputs in record_inputs(self._layers, run).items():
-                if layer in self.first_layers:
-                    continue
-                sample = input_rows(layer.module, inputs.tensor)
-                if inputs.is_fixed:
+            for layer, (sample, is_fixed) in self._study(draw).items():
+                if is_fixed:
                     self.first_layers[layer] = self._whitener(layer, sample[None])
                 else:
                     rows.setdefault(layer, []).append(sample)
         return rows
+
+    def _study(self, weights: Stack) -> dict[Layer, LayerInputs]:
+        """Rows of the inputs of each layer that has no fixed whitener yet."""
+        layers = [layer for layer in self._layers if layer not in self.first_layers]
+        if not layers:
+            return {}
+        parts: dict[Layer, list[LayerInputs]] = {}
+        for microbatch in self.problem.studied:
+            for layer, inputs in record_inputs(layers, partial(self.problem.run, weights, microbatch)).items():
+                rows = input_rows(layer.module, inputs.tensor, passes=len(self.problem.studied))
+                parts.setdefault(layer, []).append(LayerInputs(rows, inputs.is_fixed))
+        return {layer: LayerInputs.join(inputs) for layer, inputs in parts.items()}
 
     def _whitener(self, layer: Layer, rows: Tensor) -> Whitener:
         """A free bias can take up the inputs' mean."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -36,12 +36,15 @@ class Layer:
     bias: str | None
 
 
-@dataclass(frozen=True)
-class LayerInputs:
+class LayerInputs(NamedTuple):
     """``is_fixed`` if no trainable weight comes before the layer."""
 
     tensor: Tensor
     is_fixed: bool
+
+    @classmethod
+    def join(cls, parts: list["LayerInputs"]) -> "LayerInputs":
+        return cls(torch.cat([part.tensor for part in parts]), all(part.is_fixed for part in parts))
 
 
 def find_layers(model: nn.Module) -> list[Layer]:
@@ -76,12 +79,12 @@ def record_inputs(layers: list[Layer], run: Callable[[], object]) -> dict[Layer,
     return inputs
 
 
-def input_rows(module: nn.Module, inputs: Tensor) -> Tensor:
-    """A sample of the vectors that the weight matrix multiplies."""
+def input_rows(module: nn.Module, inputs: Tensor, passes: int) -> Tensor:
+    """One of so many passes' share of a sample of the vectors that the weight matrix multiplies."""
     if isinstance(module, (nn.Conv1d, nn.Conv2d)):
         inputs = _patches(inputs, module.kernel_size)
     rows = inputs.reshape(-1, inputs.shape[-1])
-    stride = max(1, len(rows) // _ROWS)
+    stride = max(1, passes * len(rows) // _ROWS)
     return rows[::stride]
 
 
