@@ -7,9 +7,11 @@ from rademacher_torch import functional, losses
 from rademacher_torch.classes.finite import FiniteClass
 from rademacher_torch.classes.linear import LinearClass
 from rademacher_torch.classes.model import ModelClass
+from rademacher_torch.classes.optimizer import OptimizerClass
 from rademacher_torch.classes.protocol import FunctionClass, Restriction, Sample
 from rademacher_torch.functional import Bound, Curve, Estimate, Report
 from rademacher_torch.linearized import LinearizedClass
+from rademacher_torch.monitor import Monitor
 
 if TYPE_CHECKING:
     from rademacher_torch.callback import RademacherCallback
@@ -24,6 +26,8 @@ __all__ = [
     "LinearClass",
     "LinearizedClass",
     "ModelClass",
+    "Monitor",
+    "OptimizerClass",
     "RademacherCallback",
     "RademacherComplexity",
     "Report",

@@ -11,6 +11,9 @@ from rademacher_torch.arguments import check_count, check_delta, check_mean_loss
 from rademacher_torch.results import IID_ASSUMPTIONS, Bound, Estimate
 
 LOSS_CEILING = 0.5
+_ROUNDING = 1e-7
+_SMALLEST_LEVEL = 1e-300
+TRAINING_LOSS = "training loss"
 FIXED_CLASS = "The class was fixed before the examples were drawn, and the model belongs to it."
 UNSEEN = "Nothing else, including earlier runs and hand tuning, was chosen with the held-out examples."
 
@@ -36,9 +39,13 @@ def generalization_bound(
     >>> round(generalization_bound(0.1, 0.05, 10_000).value, 4)
     0.2407
     """
-    train_loss, n, delta = check_mean_loss("train_loss", train_loss), check_count("n", n), check_delta(delta)
+    train_loss = check_mean_loss("train_loss", train_loss)
+    n = check_count("n", n)
+    delta = check_delta(delta)
     level = delta / 2 if two_sided else delta
     assumptions = (*IID_ASSUMPTIONS, FIXED_CLASS)
+    extra: dict[str, float] = {}
+    theorem_note = ""
     if isinstance(complexity, Tensor):
         raise TypeError(
             "complexity is a tensor, as a metric's compute() returns, and does not say on how many examples it was "
@@ -46,10 +53,19 @@ def generalization_bound(
         )
     if isinstance(complexity, Estimate):
         value, notes = _loss_complexity(complexity, n)
-        confidence = formulas.batch_confidence(n, complexity.examples, level)
+        fresh = 1 - complexity.spurious / complexity.examples
+        confidence = formulas.batch_confidence(n, complexity.examples, level) / math.sqrt(max(fresh, 1 / n))
+        if complexity.is_sorted and complexity.examples > n:
+            # Whatever the order, the batches bound the complexity on all M examples, and n R_n grows with n.
+            value *= complexity.examples / n
+            confidence *= complexity.examples / n
+            theorem_note = ", times M/n since the batches are not random"
+        if complexity.spurious:  # leaving such rows out could raise the loss, and twice the complexity, this much
+            extra["repeated or unlabelled rows"] = (1 - fresh) / fresh * 3 if fresh else 1.0
         theorem = "L <= Lhat + 2 Z + 2 sqrt(ln(2/delta) / 2M) + sqrt(ln(2/delta) / 2n), with Z measured on M examples"
+        theorem += theorem_note
         assumptions += ("train_loss is the loss whose complexity was measured.",)
-        if complexity.examples > complexity.size:
+        if complexity.examples > max(complexity.size, n) and not complexity.is_sorted:
             assumptions += ("The batches are disjoint, and examples were assigned to them at random.",)
     else:
         value = check_positive("complexity", complexity, or_zero=True)
@@ -57,7 +73,7 @@ def generalization_bound(
         confidence = (formulas.empirical_rademacher_gap if empirical else formulas.rademacher_gap)(0.0, n, level)
         tail = "2 Rhat_S + 3 sqrt(ln(2/delta) / 2n)" if empirical else "2 R_n + sqrt(ln(1/delta) / 2n)"
         theorem = f"L <= Lhat + {tail}"
-    terms = {"training loss": train_loss, "2 x complexity": 2 * value, "confidence": confidence}
+    terms = {TRAINING_LOSS: train_loss, "2 x complexity": 2 * value, "confidence": confidence, **extra}
     sides = ", at delta/2 on each side" if two_sided else ""
     return Bound(terms, f"Rademacher bound: {theorem}{sides}", delta, n, not notes, assumptions, tuple(notes))
 
@@ -74,7 +90,8 @@ def _loss_complexity(estimate: Estimate, n: int) -> tuple[float, list[str]]:
             f"The complexity was measured on samples of {estimate.size}, more than the n = {n} training examples, "
             f"and would be too low. Measure it on samples of at most {n}."
         )
-    value, notes = estimate.value, []
+    value = estimate.value
+    notes = []
     if estimate.method == "contraction":
         value = estimate.upper  # the confidence term covers the Monte Carlo error of bounded values only
     if estimate.subject == "labels":
@@ -87,8 +104,13 @@ def _loss_complexity(estimate: Estimate, n: int) -> tuple[float, list[str]]:
         notes.append("A fitted supremum is a lower limit: a better optimiser could raise the bound.")
     elif estimate.method == "linearized":
         notes.append("The linearized class depends on the training data, so no theorem covers it.")
+    elif estimate.method == "optimizer":
+        notes.append("The user's optimizer stands in for the supremum, so no theorem covers it.")
     elif not estimate.certifiable:
-        notes.append("A certificate needs a class fixed in advance and signs that the library drew.")
+        notes.append(
+            "A certificate needs signs that the library drew, and a class fixed in advance. For models that never "
+            "saw these examples, say so: FiniteClass(models, independent=True)."
+        )
     return max(value, 0.0), notes
 
 
@@ -106,7 +128,9 @@ def finite_class_bound(
     >>> round(finite_class_bound(0.1, 1000, size=100).value, 4)
     0.1616
     """
-    train_loss, n, delta = check_mean_loss("train_loss", train_loss), check_count("n", n), check_delta(delta)
+    train_loss = check_mean_loss("train_loss", train_loss)
+    n = check_count("n", n)
+    delta = check_delta(delta)
     if size is not None and bits is None:
         log_size = math.log(check_count("size", size))
     elif bits is not None and size is None:
@@ -121,7 +145,7 @@ def finite_class_bound(
         theorem = "kl(Lhat, L) <= (ln|H| + ln(1/delta)) / n"
     else:
         raise ValueError(f"method must be 'hoeffding' or 'kl', got {method!r}.")
-    terms = {"training loss": train_loss, "class size and confidence": gap}
+    terms = {TRAINING_LOSS: train_loss, "class size and confidence": gap}
     assumptions = (*IID_ASSUMPTIONS, FIXED_CLASS)
     return Bound(terms, f"Finite class: {theorem}", delta, n, True, assumptions, details={"ln|H|": log_size})
 
@@ -133,7 +157,8 @@ def holdout_bound(error_count: int, n: int, *, delta: float = 0.05, candidates: 
     0.0295
     """
     errors = check_count("error_count (a count, not a rate)", error_count, 0)
-    n, delta = check_count("n", n), check_delta(delta)
+    n = check_count("n", n)
+    delta = check_delta(delta)
     if errors > n:
         raise ValueError(f"error_count = {errors} exceeds n = {n}. Pass the errors first, then the examples.")
     return holdout_error_bound(errors, n, delta, math.log(check_count("candidates", candidates)))
@@ -147,11 +172,16 @@ def holdout_loss_bound(mean_loss: float, n: int, delta: float, log_candidates: f
     return Bound(terms, theorem, delta, n, True, (*IID_ASSUMPTIONS, UNSEEN), details={"ln(candidates)": log_candidates})
 
 
+def error_count(rate: float, n: int) -> int:
+    """The fewest errors in ``n`` that are at least this rate."""
+    return math.ceil(rate * n - _ROUNDING)
+
+
 def holdout_error_bound(errors: int, n: int, delta: float, log_candidates: float) -> Bound:
     """The held-out certificate on an error rate, where the binomial tail is exact."""
     general = holdout_loss_bound(errors / n, n, delta, log_candidates)
     level = delta * math.exp(-log_candidates)
-    if level < 1e-300:  # underflow; the kl form works in logarithms
+    if level < _SMALLEST_LEVEL:  # underflow; the kl form works in logarithms
         return general
     terms = {"held-out error": errors / n, "confidence": formulas.binomial_upper(errors, n, level) - errors / n}
     return replace(general, terms=terms, theorem="Held-out, exact binomial tail at delta / candidates")

@@ -6,9 +6,14 @@ Nothing here is capped at 1 or checks a theorem's conditions; ``rademacher_torch
 import math
 from collections.abc import Iterable
 
+import numpy as np
+import numpy.typing as npt
 from scipy import optimize, special
 
 from rademacher_torch.arguments import check_count, check_delta, check_mean_loss, check_positive
+
+_TOLERANCE = 1e-13
+_LARGEST_BET = 0.99  # below 1, no loss can take the whole wealth
 
 
 def hoeffding_term(n: int, delta: float, log_size: float = 0.0) -> float:
@@ -27,16 +32,49 @@ def kl_inverse(q: float, divergence: float) -> float:
     >>> round(kl_inverse(0.0, 0.1), 6) == round(1 - math.exp(-0.1), 6)
     True
     """
-    q, tolerance = check_mean_loss("the mean loss", q), 1e-13
-    if q >= 1 - tolerance or binary_kl(q, 1 - tolerance) <= divergence:
+    q = check_mean_loss("the mean loss", q)
+    highest = 1 - _TOLERANCE
+    if q >= highest or binary_kl(q, highest) <= divergence:
         return 1.0
-    root = optimize.brentq(lambda p: binary_kl(q, p) - divergence, q, 1 - tolerance, xtol=tolerance)
-    return min(1.0, float(root) + 2 * tolerance)
+    root = optimize.brentq(lambda p: binary_kl(q, p) - divergence, q, highest, xtol=_TOLERANCE)
+    return min(1.0, float(root) + 2 * _TOLERANCE)
 
 
 def binomial_upper(errors: int, n: int, delta: float) -> float:
     """The largest error rate at which ``errors`` or fewer in ``n`` has probability ``delta`` (Clopper-Pearson)."""
     return 1.0 if errors >= n else float(special.betainccinv(errors + 1, n - errors, check_delta(delta)))
+
+
+def binomial_lower(hits: npt.ArrayLike, n: npt.ArrayLike, delta: float) -> npt.NDArray[np.float64]:
+    """The smallest rate at which ``hits`` or more in ``n`` has probability ``delta``, for arrays of each."""
+    hits = np.asarray(hits)
+    limits = special.betaincinv(np.maximum(hits, 1), np.asarray(n) - hits + 1, check_delta(delta))
+    return np.where(hits > 0, limits, 0.0)
+
+
+def betting_upper(losses: npt.ArrayLike, log_odds: float) -> float:
+    """A limit on the mean of ``losses``, given in random order, that fails with probability ``exp(-log_odds)``.
+
+    It is the lowest mean ``p`` at which the wealth ``prod_i (1 + bet_i (p - loss_i))`` reaches ``exp(log_odds)``
+    (Waudby-Smith and Ramdas, 2024). Each bet depends on the earlier losses only, so at the true mean the wealth has
+    expectation 1, and Markov's inequality applies.
+
+    >>> betting_upper([0.1] * 1000, math.log(20)) < kl_inverse(0.1, math.log(20) / 1000)
+    True
+    """
+    values = np.asarray(losses, np.float64)
+    counts = np.arange(2, len(values) + 2)
+    means = (0.5 + values.cumsum()) / counts
+    variances = (0.25 + np.square(values - means).cumsum()) / counts
+    earlier_variances = np.concatenate([[0.25], variances[:-1]])
+    bets = np.minimum(np.sqrt(2 * log_odds / (len(values) * earlier_variances)), _LARGEST_BET)
+
+    def excess(mean: float) -> float:
+        return float(np.log1p(bets * (mean - values)).sum()) - log_odds
+
+    if excess(1.0) <= 0:
+        return 1.0
+    return min(1.0, float(optimize.brentq(excess, 0.0, 1.0, xtol=_TOLERANCE)) + 2 * _TOLERANCE)
 
 
 def sequence_share(k: int) -> float:

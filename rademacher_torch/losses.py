@@ -8,7 +8,7 @@ count as errors.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -64,7 +64,17 @@ class MarginLoss(ABC):
         return find_class_dim(outputs, targets) if self.class_dim is None else self.class_dim
 
     def labels(self, outputs: Tensor, targets: Tensor, class_dim: int | None) -> Tensor:
-        return as_labels(outputs, targets, class_dim, self.ignore_index)
+        return as_labels(outputs, self.marked(targets), class_dim, self.ignore_index)
+
+    def marked(self, targets: Tensor) -> Tensor:
+        """The targets, with ``ignore_index`` wherever one does not count."""
+        return targets
+
+    def of_scores(self, scores: Tensor, labels: Tensor, shape: "MarginLoss | None" = None) -> Tensor:
+        """Each example's value of this loss, or of another ``shape``. Like ``margins``, it checks nothing."""
+        shape = shape or self
+        values = shape.of_margins(self.margins(scores, labels, shape.soft_rival))
+        return mean_over_positions(values.nan_to_num(1.0), labels != IGNORED)
 
     def as_logits(self, scores: Tensor) -> Tensor:
         if self.from_logits:
@@ -94,9 +104,7 @@ class MarginLoss(ABC):
         if not self.from_logits and ((outputs < 0) | (outputs > 1)).any():
             raise ValueError("from_logits=False, but some outputs lie outside [0, 1]. For logits, drop the argument.")
         class_dim = self.find_class_dim(outputs, targets)
-        labels = self.labels(outputs, targets, class_dim)
-        values = shape.of_margins(self.margins(as_scores(outputs, class_dim), labels, shape.soft_rival))
-        return mean_over_positions(values.nan_to_num(1.0), labels != IGNORED)
+        return self.of_scores(as_scores(outputs, class_dim), self.labels(outputs, targets, class_dim), shape)
 
 
 @dataclass(frozen=True)
@@ -180,17 +188,20 @@ class MultiLabelError(SoftError):
     def find_class_dim(self, outputs: Tensor, targets: Tensor) -> None:
         return None
 
-    def labels(self, outputs: Tensor, targets: Tensor, class_dim: int | None) -> Tensor:
-        if targets.is_floating_point():
-            targets = targets.double().nan_to_num(self.ignore_index)
-        return super().labels(outputs, targets, class_dim)
+    def marked(self, targets: Tensor) -> Tensor:
+        return targets.float().nan_to_num(self.ignore_index) if targets.is_floating_point() else targets
 
 
 @dataclass(frozen=True)
 class ClippedSquaredError:
-    """``min(1, (error / max_error)^2)``, averaged over an example's outputs."""
+    """``min(1, (error / max_error)^2)``, averaged over an example's outputs.
+
+    Args:
+        skips_nan: A NaN target marks an output that does not count. By default it is refused.
+    """
 
     max_error: float
+    skips_nan: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         check_positive("max_error", self.max_error)
@@ -203,10 +214,12 @@ class ClippedSquaredError:
         outputs, targets = _as_pair(outputs, targets)
         if outputs.numel() != targets.numel() or outputs.squeeze().shape != targets.squeeze().shape:
             raise ValueError(f"{shapes(outputs, targets)} do not match. Give one target for each output.")
-        if not targets.isfinite().all():
+        targets = targets.reshape(len(outputs), -1)
+        counted = ~targets.isnan()
+        if not self.skips_nan and not targets.isfinite().all():
             raise ValueError("The targets contain NaN or infinity. Remove those examples.")
-        errors = (outputs - targets.reshape(outputs.shape)).reshape(len(outputs), -1) / self.max_error
-        return errors.square().clamp_max(1).nan_to_num(1.0).mean(1)
+        errors = (outputs.reshape(targets.shape) - targets.where(counted, 0)) / self.max_error
+        return mean_over_positions(errors.square().clamp_max(1).nan_to_num(1.0), counted)
 
 
 def per_example(loss: Loss, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -2,13 +2,20 @@
 
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass
-from typing import get_args
+from typing import Any, get_args
 
+import numpy as np
+import torch
+from scipy import special
+
+from rademacher_torch.data.batches import tensors
+from rademacher_torch.data.reading import from_batch
 from rademacher_torch.results import Estimate, Method, Subject
 
-_METHODS: tuple[Method, ...] = get_args(Method)  # from the strongest claim to the weakest
+_METHODS: tuple[Method, ...] = get_args(Method)  # from the strongest claim to the weakest; stored by position
 _SUBJECTS: tuple[Subject, ...] = get_args(Subject)
 _SUMS = 6
+_FALSE_ALARMS = 1e-3
 
 
 @dataclass(frozen=True)
@@ -61,6 +68,43 @@ class Pool:
             subject=_SUBJECTS[int(self.subject)],
             certifiable=not self.uncertifiable,
         )
+
+
+@dataclass(frozen=True)
+class BatchOrder:
+    """Sums for an analysis of variance between batches, on one number that is made from each row."""
+
+    batches: float = 0
+    examples: float = 0
+    total: float = 0
+    squares: float = 0
+    squares_of_means: float = 0
+
+    @classmethod
+    def of(cls, x: Any, y: Any) -> "BatchOrder":
+        """From the targets if there are any, else from the last tensor of the batch."""
+        parts = tensors(x if y is None else next(from_batch(y).batches(2**62)))
+        if not parts:
+            return cls()
+        rows = parts[-1].detach().cpu().double().reshape(len(parts[-1]), -1)
+        values = rows @ torch.from_numpy(np.sqrt(np.arange(1.0, rows.shape[1] + 1)))
+        total = float(values.sum())
+        return cls(1, len(values), total, float(values @ values), total**2 / len(values))
+
+    def __add__(self, other: "BatchOrder") -> "BatchOrder":
+        return BatchOrder(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
+    @property
+    def is_sorted(self) -> bool:
+        """Whether the batches differ more than random ones would."""
+        if not 1 < self.batches < self.examples:
+            return False
+        between = self.squares_of_means - self.total**2 / self.examples
+        overall = self.squares - self.total**2 / self.examples
+        if overall <= np.finfo(float).eps * self.examples * self.squares:
+            return False
+        share = min(between / overall, 1.0)
+        return bool(special.betaincc((self.batches - 1) / 2, (self.examples - self.batches) / 2, share) < _FALSE_ALARMS)
 
 
 def pooled(estimates: Iterable[Estimate]) -> Estimate:

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 IGNORED = -1
+INVALID = -2
+_SUM_TOLERANCE = 1e-2
 
 
 def shapes(outputs: Tensor, targets: Tensor) -> str:
@@ -41,38 +43,61 @@ def as_scores(outputs: Tensor, class_dim: int | None) -> Tensor:
     return outputs.movedim(class_dim, -1).reshape(len(outputs), -1, outputs.shape[class_dim])
 
 
-def as_labels(outputs: Tensor, targets: Tensor, class_dim: int | None, ignore_index: int) -> Tensor:
-    """Class indices of shape (examples, positions), with ``IGNORED`` where a position does not count."""
-    classes = 2 if class_dim is None else max(outputs.shape[class_dim], 2)
-    if targets.is_floating_point() and not torch.equal(targets, targets.round()):
-        if targets.isnan().any():
-            raise ValueError("The targets contain NaN. Remove those examples, or mark them with ignore_index.")
-        raise ValueError(
-            "The targets are continuous, and this loss takes class labels. For regression pass "
-            "loss=ClippedSquaredError(max_error); for soft labels return the hard ones from a predict adapter."
-        )
-    if class_dim is not None and outputs.shape[class_dim] > 1 and targets.shape == outputs.shape:
-        hot = as_scores(targets, class_dim)
-        if not (((hot == 0) | (hot.abs() == 1)).all() and ((hot == 1).sum(-1) == 1).all()):
-            raise ValueError(
-                f"{shapes(outputs, targets)} have the same shape, but the targets are not one-hot. For multi-hot "
-                "targets pass loss=MultiLabelError(); for regression, loss=ClippedSquaredError(max_error)."
-            )
-        return (hot == 1).byte().argmax(-1)
-    if targets.numel() * (1 if class_dim is None else outputs.shape[class_dim]) != outputs.numel():
+def are_distributions(rows: Tensor) -> Tensor:
+    return (rows >= 0).all(-1) & ((rows.sum(-1) - 1).abs() < _SUM_TOLERANCE)
+
+
+def read_labels(outputs: Tensor, targets: Tensor, class_dim: int | None, ignore_index: int) -> Tensor:
+    """Class indices of shape (examples, positions), or ``IGNORED`` or ``INVALID``. It never synchronises a device."""
+    columns = 1 if class_dim is None else outputs.shape[class_dim]
+    targets = targets.to(outputs.device)
+    if columns > 1 and targets.shape == outputs.shape:
+        hot = as_scores(targets, class_dim).float()
+        is_one_hot = ((hot == 0) | (hot.abs() == 1)).all(-1) & ((hot == 1).sum(-1) == 1)
+        is_soft = are_distributions(hot)  # as from mixup
+        return hot.argmax(-1).masked_fill(~(is_one_hot | is_soft), INVALID)
+    if targets.numel() * columns != outputs.numel():
         raise ValueError(f"{shapes(outputs, targets)} do not match. Give one label for each prediction.")
-    labels = targets.reshape(len(targets), -1).long()
-    ignored = labels == ignore_index
-    if classes == 2 and not (labels == 0).any():
-        labels = labels.where(labels != -1, 0)
-    wrong = ~ignored & ((labels < 0) | (labels >= classes))
-    if wrong.any():
-        raise ValueError(
-            f"Found the label {int(labels[wrong][0])} where the outputs {tuple(outputs.shape)} allow 0 to {classes - 1}"
-            f"{' (or -1 and +1)' if classes == 2 else ''}. If it marks positions to skip, pass it as the loss's "
-            "ignore_index; for regression pass loss=ClippedSquaredError(max_error)."
+    targets = targets.reshape(len(targets), -1)
+    labels = targets.long()
+    is_ignored = labels == ignore_index
+    is_whole = labels == targets
+    if columns <= 2:  # -1 and +1
+        labels = labels.masked_fill((labels == -1) & (labels != 0).all(), 0)
+    is_valid = is_whole & (labels >= 0) & (labels < max(columns, 2))
+    return labels.masked_fill(~is_valid, INVALID).masked_fill(is_ignored & is_whole, IGNORED)
+
+
+def as_labels(outputs: Tensor, targets: Tensor, class_dim: int | None, ignore_index: int) -> Tensor:
+    """``read_labels``, refusing targets that are no labels for these outputs."""
+    labels = read_labels(outputs, targets, class_dim, ignore_index)
+    if (labels == INVALID).any():
+        raise ValueError(_why_invalid(outputs, targets, labels, 1 if class_dim is None else outputs.shape[class_dim]))
+    return labels
+
+
+def _why_invalid(outputs: Tensor, targets: Tensor, labels: Tensor, columns: int) -> str:
+    classes = max(columns, 2)
+    if targets.is_floating_point() and targets.isnan().any():
+        return "The targets contain NaN. Remove those examples, or mark them with ignore_index."
+    if targets.is_floating_point() and not torch.equal(targets, targets.round()):
+        return (
+            "The targets are continuous, and this loss takes class labels. For regression pass "
+            "loss=ClippedSquaredError(max_error)."
         )
-    return labels.masked_fill(ignored, IGNORED)
+    if columns > 1 and targets.shape == outputs.shape:
+        return (
+            f"{shapes(outputs, targets)} have the same shape, but the targets are not one-hot. For multi-hot "
+            "targets pass loss=MultiLabelError(); for regression, loss=ClippedSquaredError(max_error)."
+        )
+    wrong = targets.to(labels.device).reshape(labels.shape)[labels == INVALID]
+    found = f"Found the label {int(wrong[0])} where the outputs {tuple(outputs.shape)} allow 0 to {classes - 1}"
+    if (wrong == classes).all() and not (labels == 0).any():
+        return f"{found}, and no label 0. If the labels count from 1, subtract 1."
+    return (
+        f"{found}{' (or -1 and +1)' if classes == 2 else ''}. If it marks positions to skip, pass it as the loss's "
+        "ignore_index; for regression pass loss=ClippedSquaredError(max_error)."
+    )
 
 
 def mean_over_positions(values: Tensor, counted: Tensor) -> Tensor:

@@ -68,7 +68,10 @@ def test_only_exact_estimates_of_fixed_classes_are_certified():
         return generalization_bound(0.1, rademacher_complexity(cls, x, y, **options), 40).certified
 
     assert certified(LinearClass(0.1))
-    assert certified(FiniteClass([model]))
+    assert certified(FiniteClass([model], independent=True))
+    assert certified(FiniteClass([lambda x: x[:, 0]]))
+    assert not certified(FiniteClass([model]))
+    assert not certified(FiniteClass([lambda x: model(x)]))
     assert not certified(LinearClass(0.1), signs=torch.ones(1, 40))
     assert not certified(ModelClass(model, 0.1))
     assert not certified(ModelClass.around(model, start))

@@ -1,55 +1,53 @@
-"""The callback's hooks: when each thing happens, and what a checkpoint stores."""
+"""Translates Lightning's hooks into the calls of a ``Monitor``."""
 
-import copy
-import math
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import dataclass, field
 from typing import Any
 
-import pytorch_lightning
-import torch
-from lightning import pytorch as lightning_pytorch
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from rademacher_torch.arguments import check_count, check_positive
-from rademacher_torch.callback.checker import Checker, ranks_of
-from rademacher_torch.callback.observation import Observation
-from rademacher_torch.callback.publishing import Publisher
-from rademacher_torch.callback.selection import Selection
-from rademacher_torch.callback.sources import Sources
-from rademacher_torch.functional.assessment import DEFAULT_CLASSES, Assessor
-from rademacher_torch.functional.ladder import Ladder
+from rademacher_torch.callback import lightning_host, metrics
+from rademacher_torch.callback.namespaces import Callback
+from rademacher_torch.evaluation import Evaluation
 from rademacher_torch.losses import ClippedSquaredError, MarginLoss
-from rademacher_torch.reporting.report import Report
-from rademacher_torch.runtime.copying import check_not_sharded, is_lazy
-from rademacher_torch.runtime.replica import ModelReplica
-from rademacher_torch.runtime.weights import copy_start, snapshot
+from rademacher_torch.monitor import Monitor
+from rademacher_torch.reporting.report import Position, Report
+from rademacher_torch.reporting.text import escaped
+from rademacher_torch.runtime.host import Stage
+from rademacher_torch.settings import DEFAULT_BUDGET, DEFAULT_MEMORY, Settings
+from rademacher_torch.state import migrated
 
-STATE_VERSION = 1
+_SHARDING = ("FSDP", "DeepSpeed", "ModelParallel")
+_UNREADABLE_HISTORY = 10**6  # steps and epochs, which makes any certificate vacuous
 
 
-class RademacherCallback(lightning_pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+class RademacherCallback(Callback):
     """Logs complexities, estimated bounds and certificates at every validation. Training is left bit for bit as it was.
 
     Args:
-        classes: Callables of ``(model, start)`` by name. The defaults are ``fitted`` and ``linearized``.
+        classes: Callables of ``(model, start)`` by name. The defaults are ``optimizer`` and ``fitted``.
         start: The state dict from before training. The default is the weights at the start of the first fit.
-        train_data: A DataLoader, a Dataset or a pair ``(x, y)``. The default is the Trainer's training loader.
-        predict: ``predict(model, batch) -> (outputs, targets)``, called with a private copy of the module.
-        loss: A loss in [0, 1]. The default is ``SoftError()``.
+        train_data: A DataLoader, a Dataset or a pair ``(x, y)``. The default is the batches that training sees.
+        predict: ``predict(model, batch) -> (outputs, targets)``, called with a private copy of the module. The
+            default is what the step hands to its loss.
+        loss: A loss in [0, 1]. The default suits the loss that the step calls.
         delta: The probability with which each bound may fail.
-        budget: The work of a check, as a share of the training since the last. None fits everything to convergence.
+        budget: The work of the checks, as a share of the run's own. None fits everything to convergence.
+        seed: Of the random signs and samples.
         certify: Also log ``bound/certified/norm_error``, for the models that ``certify`` covers.
         start_independent: Your statement that the start was chosen without the training examples.
         candidates: The number of runs among which the validation set will choose.
         prefix: Put before every tag. Two callbacks need different ones.
         dashboard: Write the chart layout, text panel and figures to TensorBoard.
-        verbose: Print the inferred task at the start, and the report at the end.
+        verbose: Print the inferred task at the start, and the reports at the end.
+        rows_recur: Your statement that equal rows are separate draws, as in data with few distinct values.
+        memory: The most bytes of examples that are kept, on the host.
 
     Attributes:
-        report: The latest ``Report``, for the first validation loader. None if that check failed.
+        report: The latest ``Report`` on validation data. None if that check failed.
+        test_report: That of the latest ``trainer.test``.
     """
 
     def __init__(
@@ -61,7 +59,7 @@ class RademacherCallback(lightning_pytorch.Callback, pytorch_lightning.Callback)
         predict: Callable[..., Any] | None = None,
         loss: MarginLoss | ClippedSquaredError | Callable[..., Any] | None = None,
         delta: float = 0.05,
-        budget: float | None = 0.35,
+        budget: float | None = DEFAULT_BUDGET,
         seed: int = 0,
         certify: bool = False,
         start_independent: bool = False,
@@ -69,181 +67,306 @@ class RademacherCallback(lightning_pytorch.Callback, pytorch_lightning.Callback)
         prefix: str = "",
         dashboard: bool = True,
         verbose: bool = True,
+        rows_recur: bool = False,
+        memory: int = DEFAULT_MEMORY,
     ) -> None:
-        self.report: Report | None = None
-        self._checker = Checker(
-            Assessor(DEFAULT_CLASSES if classes is None else classes, loss, delta, seed),
-            Sources(train_data, seed),
-            predict,
-            math.inf if budget is None else check_positive("budget", budget, or_zero=True),
-            certify,
-            None if start is None else copy_start(start),
-            start_independent,
+        self._settings = Settings(
+            classes=classes,
+            start=start,
+            train_data=train_data,
+            predict=predict,
+            loss=loss,
+            delta=delta,
+            budget=budget,
+            seed=seed,
+            certify=certify,
+            start_independent=start_independent,
+            candidates=candidates,
+            prefix=prefix,
+            dashboard=dashboard,
+            verbose=verbose,
+            rows_recur=rows_recur,
+            memory=memory,
         )
-        self._publisher = Publisher(prefix and f"{prefix.rstrip('/')}/", dashboard, verbose)
-        self._start_was_given, self._candidates = start is not None, check_count("candidates", candidates)
-        self._selection = Selection()
-        self._steps = 0  # of training, since the last check
-        self._train_is_checked = self._val_is_checked = self._has_just_resumed = False
-        self._fitted: weakref.ref[Any] | None = None  # another module has another start
-        self._replica: ModelReplica | None = None
-        self._observation: Observation | None = None
+        self.report: Report | None = None
+        self.test_report: Report | None = None
+        self._monitor: Monitor | None = None
+        self._stored: dict[str, Any] | None = None  # state that came before there was a model
+        self._run = _Run()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_fitted": None, "_replica": None, "_observation": None}
+        return vars(self) | {"_monitor": None, "_stored": self.state_dict() or None, "_run": _Run()}
 
     @property
     def state_key(self) -> str:
-        return f"RademacherCallback({self._publisher.prefix})"
+        return f"RademacherCallback({self._settings.prefix})"
 
     def state_dict(self) -> dict[str, Any]:
-        checker = self._checker
-        return {
-            "version": STATE_VERSION,
-            "start": checker.start,
-            "start_independent": checker.start_independent,
-            "start_gap": checker.assessor.start_gap,
-            "ladders": {name: ladder.state_dict() for name, ladder in checker.assessor.ladders.items()},
-            "signatures": checker.assessor.signatures,
-            "selection": asdict(self._selection),
-            "steps": self._steps,
-            "scalars": dict(self._publisher.scalars),
-            "batch_steps": dict(self._publisher.batch_steps),
-        }
+        if self._monitor is None:
+            return self._stored or {}
+        is_current = self.report is not None and self._monitor.is_current()
+        return self._monitor.state_dict() | {"scalars": self.report.scalars() if self.report and is_current else {}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if state_dict.get("version") != STATE_VERSION:
-            raise ValueError(
-                f"The checkpoint holds RademacherCallback state of version {state_dict.get('version')}, and this "
-                f"release reads version {STATE_VERSION}. Upgrade rademacher-torch, or load it without the callback."
-            )
-        checker = self._checker
-        if not self._start_was_given or _equal(checker.start, state_dict["start"]):
-            checker.start, checker.assessor.start_gap = state_dict["start"], state_dict["start_gap"]
-            checker.assessor.ladders = {name: Ladder.from_state(part) for name, part in state_dict["ladders"].items()}
-            checker.assessor.signatures = state_dict["signatures"]
-            checker.start_independent &= self._start_was_given or state_dict["start_independent"]
-        if state_dict["selection"]["checks"] >= self._selection.checks:  # shares of delta are never spent twice
-            self._selection = Selection(**copy.deepcopy(state_dict["selection"]))
-        self._steps = state_dict["steps"]
-        self._publisher.scalars = dict(state_dict["scalars"])
-        self._publisher.batch_steps = dict(state_dict["batch_steps"])
-        self._has_just_resumed = True
-
-    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self.state_key not in checkpoint.get("callbacks", {}):  # any earlier step may have been a candidate
-            self._selection.checks = max(self._selection.checks, checkpoint.get("global_step", 0))
-
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        if any(name in type(trainer.strategy).__name__ for name in ("FSDP", "DeepSpeed", "ModelParallel")):
-            raise ValueError(
-                f"{type(trainer.strategy).__name__} shards the model, and the estimates need a whole copy of the "
-                "weights. Train with DDP, or load a consolidated checkpoint and call generalization_report on it."
-            )
-        check_not_sharded(pl_module)
-        checker, is_fit = self._checker, stage == "fit"
-        checker.sources.begin_run(is_fit)
-        checker.assessor.task, self._publisher.scalars = None, {}
-        self._train_is_checked = self._val_is_checked = False
-        if is_fit:
-            if self._fitted is not None and self._fitted() is not pl_module and not self._start_was_given:
-                checker.start, checker.assessor.start_gap, checker.assessor.ladders = None, None, {}
-            self._fitted = weakref.ref(pl_module)
-
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        if not trainer.enable_validation:
-            text = "there is no validation, so nothing will be logged. Define validation_step and pass a loader."
-            self._publisher.warn_once(trainer, "no validation", text)
-        if self._checker.start is None and trainer.global_step > 0:  # resumed from a run without this callback
-            self._checker.start_independent = False
-            self._selection.checks = max(self._selection.checks, trainer.global_step)
-
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        if not trainer.enable_validation:
+        state = migrated(state_dict)
+        if self._monitor is None:
+            self._stored = state
             return
-        self._steps, self._has_just_resumed = self._steps + 1, False
-        self._selection.watch([config.scheduler for config in trainer.lr_scheduler_configs])
-        self._checker.sources.note_train_batch(trainer, batch)
-        if not self._train_is_checked and not is_lazy(pl_module):
-            with self._checker.isolated(trainer):
-                self._publisher.say(trainer, f"RademacherCallback: {self._checker.check_training_data(trainer)}")
-            self._train_is_checked = True
+        self._monitor.load_state_dict(state)
+        self._run.has_state = True
+        self._run.resumed_scalars = state.get("scalars", {})
 
-    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
-        if self._checker.start is None and trainer.enable_validation:  # lazy layers have weights by now
-            self._checker.start = snapshot(pl_module)
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        strategy = type(trainer.strategy).__name__
+        if any(name in strategy for name in _SHARDING):
+            raise ValueError(
+                f"{strategy} shards the model, and the estimates need a whole copy of the weights. Train with DDP, "
+                "or load a consolidated checkpoint and call generalization_report on it."
+            )
+        if self._monitor is None:
+            self._monitor = Monitor(pl_module, **vars(self._settings))
+            self._monitor.publisher.name = "RademacherCallback"
+            if self._stored is not None:
+                self._monitor.load_state_dict(self._stored)
+                self._stored = None
+        self._monitor.begin_run(lightning_host.host_of(trainer), is_training=stage == "fit", model=pl_module)
+        self._run = _Run()
+        if stage == "fit":
+            self._run.guard = metrics.BeforeCheckpoints(self._before_checkpoints)
+            self._run.guard.join(trainer)
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._checker.sources.end_train_epoch()
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._run.guard is not None:
+            self._run.guard.leave(trainer)
+        if self._monitor is not None:
+            self._monitor.watcher.log.stop()
+        self._run = _Run()
 
-    def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._checker.sources.begin_validation()
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "")
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.ckpt_path is None:
+            self.monitor.begin_anew_if_other_model()
+        self._connect(trainer)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        monitor = self.monitor
+        self._run.is_watching = trainer.enable_validation or self._settings.certify
+        if not self._run.is_watching:
+            text = "there is no validation, so nothing will be logged. Define validation_step and pass a loader."
+            monitor.publisher.warn(text)
+        if trainer.global_step > 0 and not self._run.has_state and not monitor.state.progress.batches:
+            monitor.pay_for_unknown_history(trainer.global_step, 0)
+        monitor.watcher.only_records = not self._run.is_watching
+        monitor.replicator.host.schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        monitor.watcher.log.follow(trainer.optimizers)
+        monitor.watcher.log.clip = lightning_host.gradient_clipping(trainer)
+        if pl_module.automatic_optimization:
+            monitor.watcher.log.step = lightning_host.LightningStep.of(pl_module, "training_step")
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        run = self._run
+        monitor = self.monitor
+        if not run.has_trained:
+            monitor.state.accountant.plan(lightning_host.planned_checks(trainer, batch_idx))
+        if run.epoch != trainer.current_epoch:
+            run.epoch = trainer.current_epoch
+            has_train_data = self._settings.train_data is not None
+            monitor.watcher.begin_pass(lightning_host.training_loader(trainer, has_train_data or not run.is_watching))
+        monitor.watcher.add(batch)
+        if not run.has_trained and monitor.watcher.reading is not None:
+            self._say(trainer, f"RademacherCallback: {monitor.watcher.reading.task}.")
+        run.has_trained = True
+        run.step = lightning_host.logged_step(trainer)
+
+    def on_before_backward(self, trainer: Trainer, pl_module: LightningModule, loss: Tensor) -> None:
+        self.monitor.watcher.take_start()  # lazy layers have weights by now
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._begin(trainer, "validation")
 
     def on_validation_batch_start(
-        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._checker.sources.note_val_batch(trainer, batch, dataloader_idx)
-        if not self._val_is_checked and self._observation is None and self._checker.predict is None:
-            self._observation = Observation(pl_module, batch)
+        if self._run.evaluation is not None:
+            self._run.evaluation.add(batch, dataloader_idx)
 
     def on_validation_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
     ) -> None:
-        if batch_idx == dataloader_idx == 0:  # averaged weights may be swapped out before the epoch's end
-            with self._checker.isolated(trainer), suppress(Exception):  # it would fail again there, and be reported
-                self._replica = self._checker.copy(trainer)
+        if self._run.evaluation is not None:
+            self._run.evaluation.advance(dataloader_idx)
 
-    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        is_fitting = trainer.state.fn == "fit" and not trainer.sanity_checking
-        if is_fitting and self._has_just_resumed and self._steps == 0 and self._publisher.scalars:
-            self._publisher.log(pl_module, self._publisher.scalars)  # Lightning repeats the round that it saved after
-            self._replica = self._observation = None
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        run = self._run
+        evaluation, run.evaluation = run.evaluation, None
+        if evaluation is None:
+            metrics.update_monitored(trainer, self._settings.prefix, run.resumed_scalars, run.tags)
+        elif trainer.sanity_checking:
+            self.monitor.rehearse(evaluation)
+        elif trainer.state.fn == "fit":
+            is_final = lightning_host.is_last_step(trainer)
+            self._check(trainer, lambda: self.monitor.conclude(evaluation, is_scheduled=True, is_final=is_final))
+        else:  # no training is lost if this raises
+            self.report = self.monitor.conclude(evaluation, is_scheduled=False, is_final=True)
+            self._log_outside_fit(trainer, self.report)
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._begin(trainer, "test")
+
+    on_test_batch_start = on_validation_batch_start
+    on_test_batch_end = on_validation_batch_end
+
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        evaluation, self._run.evaluation = self._run.evaluation, None
+        self.test_report = None
+        if evaluation is None:
             return
         try:
-            with self._checker.isolated(trainer):
-                replica = self._checked_copy(trainer)
-                if trainer.sanity_checking:
-                    return
-                self._selection.checks += 1
-                log_candidates = self._selection.log_candidates() + math.log(self._candidates)
-                steps = self._steps if is_fitting else None
-                self.report, scalars = self._checker.assess(trainer, replica, steps, log_candidates)
-        except Exception as error:
-            if not is_fitting:  # no training is lost by stopping here
-                raise
-            self.report = None
-            self._publisher.log_failure(trainer, pl_module, self._checker.expected_tags(), error)
+            self.test_report = self.monitor.conclude_test(evaluation)
+        except Exception as error:  # the user's own test results must not be lost
+            self.monitor.publisher.warn(f"the test set gets no certificate. {type(error).__name__}: {error}")
         else:
-            self._publisher.log(pl_module, scalars)
-            self._publisher.publish(trainer, self.report)
-        self._steps = 0
+            self._log_outside_fit(trainer, self.test_report)
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self.test_report is not None:
+            self._say(trainer, str(self.test_report))
+
+    @property
+    def monitor(self) -> Monitor:
+        assert self._monitor is not None, "Lightning calls setup first"
+        return self._monitor
+
+    def _connect(self, trainer: Trainer) -> None:
+        metrics.connect(self.monitor.publisher, trainer)
+        everyone = (
+            each._settings for each in getattr(trainer, "callbacks", ()) if isinstance(each, RademacherCallback)
+        )
+        self.monitor.publisher.lay_out([settings.prefix for settings in everyone if settings.dashboard])
+
+    def _begin(self, trainer: Trainer, stage: Stage) -> None:
+        run = self._run
+        monitor = self.monitor
+        if trainer.state.fn != "fit":
+            self._connect(trainer)
+            self._pay_for_a_foreign_checkpoint(trainer)
+        elif not trainer.sanity_checking:
+            if run.resumed_scalars and not run.has_trained:  # Lightning repeats the round that it saved after
+                return
+            monitor.state.position = Position(trainer.global_step, trainer.current_epoch)
+        monitor.watcher.note_weights()
+        infos = lightning_host.held_out_infos(trainer, stage)
+        run.evaluation = monitor.begin_evaluation(stage, infos, is_rehearsal=trainer.sanity_checking)
+
+    def _pay_for_a_foreign_checkpoint(self, trainer: Trainer) -> None:
+        """One that holds the weights alone, or was saved without this callback."""
+        if trainer.ckpt_path is None or self._run.has_state or self.monitor.knows_weights():
+            return
+        steps = epochs = _UNREADABLE_HISTORY
+        with suppress(Exception):
+            checkpoint = trainer.strategy.load_checkpoint(trainer.ckpt_path)
+            steps, epochs = checkpoint["global_step"], checkpoint["epoch"]
+            self.monitor.state.position = Position(steps, epochs)
+        self.monitor.pay_for_unknown_history(steps, epochs)
+
+    def _check(self, trainer: Trainer, check: Callable[[], Report | None]) -> None:
+        """During a fit, an error in a check costs that check alone."""
+        monitor = self.monitor
+        run = self._run
+        try:
+            self.report = check()
+        except Exception as error:
+            self.report = None
+            text = f"this check failed, so it has no bounds. Training goes on. {type(error).__name__}: {error}"
+            monitor.publisher.warn(text)
+            monitor.publisher.write_text("explanation", escaped(f"RademacherCallback: {text}"), run.step)
+            run.tags |= {"bound/certified/holdout_loss"}
+        scalars = {} if self.report is None else self.report.scalars()
+        metrics.update_monitored(trainer, self._settings.prefix, scalars, run.tags)
+        run.is_stale = False
         if self.report is not None:
-            self._publisher.draw(trainer, self.report)
+            monitor.publisher.publish(self.report, run.step, monitor.state.batch_steps)
 
-    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+    def _before_checkpoints(self, trainer: Trainer, moment: str) -> None:
+        """Keeps the certificates that a checkpoint could be named by, and the closing report, true to the weights."""
+        run = self._run
+        monitor = self.monitor
+        if trainer.sanity_checking or not run.has_trained:
+            return
+        if moment == "batch":
+            monitor.state.position = Position(trainer.global_step, trainer.current_epoch)
+            self._withdraw_certificates(trainer)
+        elif moment == "epoch":
+            monitor.watcher.end_pass()
+            monitor.state.trained.synchronize(monitor.replicator.host.ranks)
+            if run.is_watching and not trainer.enable_validation:
+                self._check(trainer, monitor.check_training_alone)
+        if moment == "fit":
+            self._close(trainer)
+        elif (
+            moment != "batch" and not monitor.state.has_trained_since_check and self._certified_for_checkpoints(trainer)
+        ):
+            self._check(trainer, lambda: monitor.recheck(is_final=False))
+
+    def _certified_for_checkpoints(self, trainer: Trainer) -> set[str]:
+        certified = f"{self._settings.prefix}bound/"
+        return {tag for tag in metrics.monitored_tags(trainer, by_checkpoints=True) if tag.startswith(certified)}
+
+    def _withdraw_certificates(self, trainer: Trainer) -> None:
+        if not self._run.is_stale:
+            self._run.is_stale = True
+            stale = self._certified_for_checkpoints(trainer) & trainer.callback_metrics.keys()
+            trainer.callback_metrics.update({tag: trainer.callback_metrics[tag].new_ones(()) for tag in stale})
+
+    def _close(self, trainer: Trainer) -> None:
+        monitor = self.monitor
+        if trainer.should_stop:
+            monitor.state.accountant.stop_early()
+        monitor.watcher.note_weights()
         if self.report is not None:
-            self._publisher.say(trainer, str(self.report))
+            self._check(trainer, lambda: monitor.recheck(is_final=True))
+        if self.report is not None:
+            monitor.publisher.draw(self.report, self._run.step)
+            self._say(trainer, str(self.report))
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._replica = self._observation = None
+    def _log_outside_fit(self, trainer: Trainer, report: Report) -> None:
+        monitor = self.monitor
+        step = lightning_host.logged_step(trainer)
+        monitor.publisher.publish(report, step, monitor.state.batch_steps, has_scalars=False)
+        metrics.log_through_module(trainer.lightning_module, self._settings.prefix, report.scalars())
 
-    def _checked_copy(self, trainer: Any) -> ModelReplica:
-        """This round's weights. Up to the first real round, it checks how they are read and lays out the page."""
-        replica, observation, self._replica, self._observation = self._replica, self._observation, None, None
-        with ranks_of(trainer).propagate_errors():
-            replica = replica or self._checker.copy(trainer)
-            if not self._val_is_checked:
-                self._checker.check_validation_data(trainer, replica, observation)
-        if not self._val_is_checked:
-            everyone = [each._publisher for each in trainer.callbacks if isinstance(each, RademacherCallback)]
-            self._publisher.lay_out(trainer, everyone)
-            self._val_is_checked = not trainer.sanity_checking  # averaged weights differ only after training
-        return replica
+    def _say(self, trainer: Trainer, text: str) -> None:
+        if self._settings.verbose and trainer.is_global_zero:
+            trainer.print(text)
 
 
-def _equal(first: dict[str, Tensor] | None, second: dict[str, Tensor] | None) -> bool:
-    if first is None or second is None or first.keys() != second.keys():
-        return False
-    return all(torch.equal(tensor, second[name].cpu()) for name, tensor in first.items())
+@dataclass
+class _Run:
+    """What lasts for one call of ``fit``, ``validate`` or ``test``.
+
+    Attributes:
+        is_watching: There will be checks. Otherwise the training rows are only recorded, for a later test.
+        has_state: The checkpoint held this callback's state, with ``resumed_scalars`` if they were of its weights.
+        step: Where Lightning logs the latest training batch.
+        tags: Those in ``callback_metrics``.
+        is_stale: Training has gone on since they were set.
+    """
+
+    evaluation: Evaluation | None = None
+    guard: metrics.BeforeCheckpoints | None = None
+    is_watching: bool = True
+    has_state: bool = False
+    resumed_scalars: dict[str, float] = field(default_factory=dict)
+    has_trained: bool = False
+    epoch: int | None = None
+    step: int = 0
+    tags: set[str] = field(default_factory=set)
+    is_stale: bool = False

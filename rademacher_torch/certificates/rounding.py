@@ -1,27 +1,32 @@
 """`certify_rounded`: a certificate on the error rate of any architecture, by counting bits."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from rademacher_torch.arguments import check_count, check_delta
-from rademacher_torch.bounds import finite_class_bound
+from rademacher_torch.bounds import error_count, finite_class_bound, holdout_error_bound
 from rademacher_torch.certificates import conditions
 from rademacher_torch.certificates.coding import decode, encode
+from rademacher_torch.certificates.hidden_state import bits_of, check_extra_state, unverified_tensors
 from rademacher_torch.certificates.search import PLAIN_STEPS, FineTuning, Proposal, plain_roundings
-from rademacher_torch.data.examples import Examples
 from rademacher_torch.data.reading import Data
 from rademacher_torch.losses import ZeroOne
-from rademacher_torch.results import IID_ASSUMPTIONS, Bound
+from rademacher_torch.results import IID_ASSUMPTIONS, WITHIN_EXAMPLES, Bound
 from rademacher_torch.runtime.adapters import Predict
+from rademacher_torch.runtime.copying import unwrap
 from rademacher_torch.runtime.random_state import isolated
 from rademacher_torch.runtime.replica import ModelReplica
-from rademacher_torch.runtime.weights import Weights, check_finite_weights, named_tensors
+from rademacher_torch.runtime.task import Task
+from rademacher_torch.runtime.weights import Weights, check_finite_weights, named_tensors, weights_checksum
 
 MOST_DEFAULT_STEPS = 4000
+_OF_THE_COPY = "It certifies the rounded copy in `.model`, not the original."
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
@@ -42,6 +47,7 @@ def certify_rounded(
     delta: float = 0.05,
     predict: Predict | None = None,
     steps: int | None = None,
+    rows_recur: bool = False,
     progress: bool = True,
 ) -> RoundedBound:
     """A limit on the error rate of a rounded copy, ``.model``, that holds with probability ``1 - delta``.
@@ -55,16 +61,35 @@ def certify_rounded(
         start_independent: Your statement that ``start`` was chosen without these examples. It is required.
         predict: ``predict(model, batch) -> (logits, labels)``, for batches other than ``(x, y)``.
         steps: Of fine-tuning the copy, on 256 examples each. By default one for each example, up to 4,000.
+        rows_recur: Your statement that equal rows are separate draws. Otherwise repeats do not count as examples.
         progress: Show a progress bar.
     """
-    delta = check_delta(delta)
+    conditions.checked_start(model, start, start_independent)
+    options = conditions.Options(predict, rows_recur)
+    return round_and_certify(model, data, start, check_delta(delta), options, steps, progress, is_exact=False)
+
+
+def round_and_certify(
+    model: nn.Module,
+    data: Data,
+    start: Weights,
+    delta: float,
+    options: conditions.Options,
+    steps: int | None,
+    progress: bool,
+    is_exact: bool,
+) -> RoundedBound:
+    """For an independent ``start``. With ``is_exact``, one label for each example gets the binomial tail."""
     with isolated():
-        replica = ModelReplica(model, predict).in_full_precision()
+        replica = ModelReplica(model, options.predict).in_full_precision()
         check_finite_weights(replica.model)
-        initial, changed = conditions.checked_start(model, start, start_independent)
-        examples = conditions.read_sample(data, cache=True)
+        initial, changed = conditions.checked_start(model, start, start_independent=True)
+        check_extra_state(unwrap(model), start)
+        sample = conditions.CheckedSample.read(replica, model, data, options, cache=True)
+        examples = sample.examples
         steps = min(len(examples), MOST_DEFAULT_STEPS) if steps is None else check_count("steps", steps, 0)
-        judge = _Judge(replica, examples, initial, conditions.check_classifier(replica, examples, model), delta)
+        hidden_bits = bits_of(unverified_tensors(replica, next(examples[:2].batches()), start))
+        judge = _Judge(replica, sample, initial, delta, hidden_bits, is_exact)
         if not changed & judge.shapes.keys():
             raise ValueError(
                 "No certificate: every weight equals the start, as if it had been copied after training. Pass the "
@@ -72,10 +97,10 @@ def certify_rounded(
             )
         flags = {weight: weight.requires_grad for weight in replica.model.parameters()}
         with tqdm(total=steps + len(PLAIN_STEPS), desc="certify_rounded", disable=not progress, leave=False) as bar:
-            original_error = judge.error_rate()
+            original_error, _ = judge.error_rate()
             changes = _changes_at_start_buffers(replica.model, initial)
             judge.consider({})
-            tuning = FineTuning(replica, initial, changes, judge.class_dim)
+            tuning = FineTuning(replica, initial, changes, sample.class_dim)
             for proposal in tuning.proposals(examples, steps, bar.update):
                 bar.set_postfix(bound=judge.consider(proposal))
             for proposal in plain_roundings(changes):
@@ -83,32 +108,53 @@ def certify_rounded(
                 bar.update()
         message, bound = judge.best()
         judge.load(message)
+        replica.model.zero_grad()
         for weight, flag in flags.items():
             weight.requires_grad_(flag)
     error, gap = bound.terms.values()
+    theorem = "Finite class, by code length: kl(Lhat, L) <= (bits ln 2 + ln(1/delta)) / n"
+    if is_exact and not judge.has_positions:
+        theorem = "Finite class, by code length: the exact binomial tail at delta / 2^bits"
+    own_assumptions = (conditions.INDEPENDENT_START, conditions.COMPLETE_STATE)
     return RoundedBound(
         terms={"training error of the rounded model": error, "bits and confidence": gap},
-        theorem="Finite class, by code length: kl(Lhat, L) <= (bits ln 2 + ln(1/delta)) / n",
+        theorem=theorem,
         delta=delta,
-        n=len(examples),
+        n=bound.n,
         certified=True,
-        assumptions=(*IID_ASSUMPTIONS, conditions.INDEPENDENT_START, conditions.COMPLETE_STATE),
-        notes=("It certifies the rounded copy in `.model`, not the original.",),
-        details={"bits": len(message), "training error of the original": original_error},
+        assumptions=(*IID_ASSUMPTIONS, *sample.assumptions, *own_assumptions),
+        notes=(_OF_THE_COPY, WITHIN_EXAMPLES) if judge.has_positions else (_OF_THE_COPY,),
+        details={"bits": len(message) + hidden_bits, "training error of the original": original_error},
+        checksum=weights_checksum(replica.model),
         model=replica.model,
         message=message,
     )
 
 
 class _Judge:
-    """Bounds the models that messages decode to. It never sees weights that did not pass through the code."""
+    """Bounds the models that messages decode to. It never sees weights that did not pass through the code.
+
+    Args:
+        hidden_bits: What it takes to write down the tensors that are neither in the start nor in a message.
+    """
 
     def __init__(
-        self, replica: ModelReplica, examples: Examples, start: Weights, class_dim: int | None, delta: float
+        self,
+        replica: ModelReplica,
+        sample: conditions.CheckedSample,
+        start: Weights,
+        delta: float,
+        hidden_bits: int,
+        is_exact: bool,
     ) -> None:
-        self._replica, self._examples, self._start, self._delta = replica, examples, start, delta
-        self.class_dim = class_dim
         self.shapes = {name: weight.shape for name, weight in replica.model.named_parameters()}
+        self.has_positions = False
+        self._replica = replica
+        self._sample = sample
+        self._start = start
+        self._delta = delta
+        self._hidden_bits = hidden_bits
+        self._is_exact = is_exact
         self._bounds: dict[str, Bound] = {}
 
     def consider(self, proposal: Proposal) -> float:
@@ -118,7 +164,7 @@ class _Judge:
             message = encode(proposal, self.shapes)
             if message not in self._bounds and self._could_win(len(message)):
                 self.load(message)
-                self._bounds[message] = self._bound(self.error_rate(), len(message))
+                self._bounds[message] = self._bound(*self.error_rate(), len(message))
         return self.best()[1].value
 
     def best(self) -> tuple[str, Bound]:
@@ -132,19 +178,36 @@ class _Judge:
             tensors[name] += change.values().to(tensors[name])
 
     @torch.no_grad()
-    def error_rate(self) -> float:
-        loss, total = ZeroOne(class_dim=self.class_dim), 0.0
-        for batch, count in self._examples.counted_batches():
+    def error_rate(self) -> tuple[float, int]:
+        """The larger of the rates with and without the repeats, and the number of distinct examples with labels."""
+        sample = self._sample
+        task = Task(ZeroOne(class_dim=sample.class_dim), classes=2)
+        parts = []
+        for batch, count in sample.examples.counted_batches():
             outputs, targets = conditions.run_batch(self._replica, batch, count)
             conditions.check_data_if_not_finite(outputs, batch)
-            total += float(loss(outputs, targets).double().sum())
-        return total / len(self._examples)
+            task.loss(outputs, targets)  # refuses bad labels
+            parts.append(task.score(outputs, targets)[:, [1, 2]])
+        errors, label_counts = torch.cat(parts).cpu().double().numpy().T
+        self.has_positions = bool(label_counts.max() > 1)
+        errors = np.where(sample.is_seen, 1.0, errors)
+        is_labelled = label_counts > 0
+        is_distinct = is_labelled & sample.is_first
+        if not is_distinct.any():
+            raise ValueError(conditions.NO_LABELS)
+        return float(max(errors[is_labelled].mean(), errors[is_distinct].mean())), int(is_distinct.sum())
 
     def _could_win(self, bits: int) -> bool:
-        return not self._bounds or self._bound(0.0, bits).value < self.best()[1].value
+        if not self._bounds:
+            return True
+        best = self.best()[1]
+        return self._bound(0.0, best.n, bits).value < best.value
 
-    def _bound(self, error: float, bits: int) -> Bound:
-        return finite_class_bound(error, len(self._examples), bits=bits, delta=self._delta, method="kl")
+    def _bound(self, error: float, n: int, bits: int) -> Bound:
+        bits += self._hidden_bits
+        if self._is_exact and not self.has_positions:
+            return holdout_error_bound(error_count(error, n), n, self._delta, bits * math.log(2))
+        return finite_class_bound(error, n, bits=bits, delta=self._delta, method="kl")
 
 
 @torch.no_grad()

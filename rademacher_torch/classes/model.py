@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
-import torch
 from torch import Tensor, nn
 
 from rademacher_torch.arguments import check_positive
@@ -22,10 +21,24 @@ from rademacher_torch.runtime.copying import unwrap
 from rademacher_torch.runtime.cost import measure_cost, within_memory
 from rademacher_torch.runtime.replica import ModelReplica
 from rademacher_torch.runtime.validators import check_task, probe
-from rademacher_torch.runtime.weights import Weights, check_finite_weights, match_start, plain_name, trainable
+from rademacher_torch.runtime.weights import (
+    Weights,
+    check_finite_weights,
+    distance_between,
+    match_start,
+    plain_name,
+    trainable,
+)
 
 _DEFAULT_WORK = 4e11  # for all draws: a few seconds on one core
-_DEFAULT_STEPS, _DEFAULT_PASSES = 300, 30  # for each draw, where that is more: on 512 examples, and on all
+# For each draw, where that is more: steps on a minibatch, or passes over all examples.
+_DEFAULT_STEPS = 300
+_EXAMPLES_IN_A_STEP = 512
+_DEFAULT_PASSES = 30
+_DRAWS_OF_SCORES = 4
+_ONE_DRAW_ABOVE = 1024  # examples
+_EXAMPLES_IN_ALL_PAIRS = 256
+_MOST_PAIRS = 8
 
 
 class ModelClass:
@@ -40,6 +53,7 @@ class ModelClass:
         outputs: What is measured without a loss: the predicted ``labels``, or the real ``scores`` (in a ball only).
         effort: Multiplies the work after which a fit stops unconverged.
 
+    >>> import torch
     >>> from rademacher_torch.functional import rademacher_complexity
     >>> _ = torch.manual_seed(0)
     >>> wide = nn.Sequential(nn.Linear(8, 128), nn.ReLU(), nn.Linear(128, 2))
@@ -56,10 +70,12 @@ class ModelClass:
         outputs: Literal["labels", "scores"] = "labels",
         effort: float = 1.0,
     ) -> None:
-        self.model, self.outputs = unwrap(model), outputs
+        self.model = unwrap(model)
+        self.outputs = outputs
         self.effort = effort if effort == math.inf else check_positive("effort", effort)
         self._radius = dict(radius) if isinstance(radius, Mapping) else radius
         self._start = start
+        self._follows = False
         self._is_provable = True
         self._last: tuple[Any, Plan] | None = None
         if outputs not in ("labels", "scores"):
@@ -76,19 +92,20 @@ class ModelClass:
 
     @classmethod
     def around(cls, model: nn.Module, start: Weights, **options: Any) -> "ModelClass":
-        """The smallest ball around ``start`` that holds the model's weights as they are now."""
-        centre = match_start(model, start)
-        check_finite_weights(model)
-        distances = {
-            name: float(torch.dist(weight.detach().double(), centre[name].to(weight.device).double()))
-            for name, weight in trainable(unwrap(model)).items()
-        }
-        return cls(model, distances, start, **options)
+        """The smallest ball around ``start`` that holds the model's weights. It follows them as they are trained."""
+        match_start(model, start)
+        around = cls(model, 0.0, start, **options)
+        around._follows = True
+        return around
 
     @property
     def radii(self) -> dict[str, float]:
         """The radius of each tensor that is trainable now."""
         names = trainable(self.model)
+        if self._follows and self._start is not None:
+            check_finite_weights(self.model)
+            centre = match_start(self.model, self._start)
+            return {name: distance_between(weight, centre[name]) for name, weight in names.items()}
         if not isinstance(self._radius, dict):
             radius = math.inf if self._radius is None else self._radius
             given = dict.fromkeys(names, radius)
@@ -114,12 +131,14 @@ class ModelClass:
         return Ball(radii, centre)
 
     def restrict(self, sample: Sample) -> Restriction:
-        replica = ModelReplica(self.model, sample.predict).in_full_precision()
+        replica = ModelReplica(self.model, sample.predict, shares_frozen=True).in_full_precision()
         ball = self.ball(replica)
         check_finite_weights(replica.model)
         plan = self.plan(replica, ball, sample)
-        objective, m = plan.objective, len(sample)
-        least_work = max(_DEFAULT_STEPS * plan.cost.gradient(min(m, 512)), _DEFAULT_PASSES * plan.cost.gradient(m))
+        objective = plan.objective
+        m = len(sample)
+        steps_work = _DEFAULT_STEPS * plan.cost.gradient(min(m, _EXAMPLES_IN_A_STEP))
+        least_work = max(steps_work, _DEFAULT_PASSES * plan.cost.gradient(m))
         verdicts = []
 
         def suprema(noise: Tensor) -> Tensor:
@@ -140,7 +159,7 @@ class ModelClass:
             subject="loss" if sample.supervised else subject,
             upper=min(objective.ceiling, self._proven_limit(replica, ball, sample)),
             ceiling=objective.ceiling,
-            draws=4 if objective.ceiling == math.inf else 1 if m > 1024 else max(2, min(16, 256 // m * 2)),
+            draws=_default_draws(m, objective.ceiling),
             enumerate_up_to=6,
             labels=objective.labels,
             converged=lambda: all(verdicts),
@@ -148,7 +167,8 @@ class ModelClass:
 
     def _proven_limit(self, replica: ModelReplica, ball: Ball, sample: Sample) -> float:
         """A norm bound on the scores, carried over to a Lipschitz loss by the contraction lemma."""
-        loss, constant = sample.loss or SoftError(), 1.0 if self.outputs == "scores" else math.inf
+        loss = sample.loss or SoftError()
+        constant = 1.0 if self.outputs == "scores" else math.inf
         if sample.supervised:
             constant = loss.lipschitz if isinstance(loss, MarginLoss) and loss.from_logits else math.inf
         if not self._is_provable or math.inf in (constant, *ball.radii.values()):
@@ -172,3 +192,12 @@ class ModelClass:
                 plan = plan_for_outputs(replica, self.outputs, ball.radii, examples, measure_cost(replica, examples))
             self._last = (key, plan)
         return self._last[1]
+
+
+def _default_draws(m: int, ceiling: float) -> int:
+    """Draws come in pairs of opposite signs. A large sample varies so little that one is enough."""
+    if ceiling == math.inf:
+        return _DRAWS_OF_SCORES
+    if m > _ONE_DRAW_ABOVE:
+        return 1
+    return 2 * max(1, min(_MOST_PAIRS, _EXAMPLES_IN_ALL_PAIRS // m))

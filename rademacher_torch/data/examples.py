@@ -1,14 +1,19 @@
-"""A sample of distinct examples in a fixed order, read in batches of any size."""
+"""A sample of examples in a fixed order, read in batches of any size."""
 
-import itertools
-from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
+import numpy as np
+import numpy.typing as npt
+import torch
 from torch import Tensor
 
-from rademacher_torch.data.batches import Batch, can_join, join, row_count, select_rows
+from rademacher_torch.data.batches import Batch, RowsOf, join, select_rows
+
+Indices = npt.NDArray[np.intp]
+
+_BATCHES_SORTED_BY_SHAPE = 32
 
 
 class Source(Protocol):
@@ -23,8 +28,6 @@ class Examples:
     Attributes:
         batch_size: The size of the user's own batches.
         violations: Reasons why the rows are no plain sample of the distribution. Any of them voids a certificate.
-        identities: For each row, which row of which dataset object it is, where that is known.
-        is_partial: They were taken from an iterable as it passed, and more may follow.
     """
 
     source: Source
@@ -32,8 +35,6 @@ class Examples:
     stop: int
     batch_size: int
     violations: tuple[str, ...] = ()
-    identities: Tensor | None = None
-    is_partial: bool = False
 
     def __len__(self) -> int:
         return self.stop - self.start
@@ -65,28 +66,49 @@ class TensorSource:
             yield select_rows(self.batch, rows if self.order is None else self.order[rows]), rows.stop - rows.start
 
 
+@dataclass(frozen=True)
 class BlockSource:
-    """Blocks with one row for each example, fetched by number, then cut and joined to the size asked for."""
+    """Rows of many batches in memory. Example ``i`` is row ``rows[i]`` of block ``owners[i]``.
 
-    def __init__(self, sizes: Sequence[int], fetch: Callable[[range], Iterable[Batch]]) -> None:
-        self._edges = [0, *itertools.accumulate(sizes)]
-        self._fetch = fetch
+    Attributes:
+        groups: For each block, a number that it shares with those it can be joined to. Negative if it cannot be cut.
+    """
+
+    blocks: Sequence[Batch]
+    groups: Indices
+    owners: Indices
+    rows: Indices
+
+    @staticmethod
+    def group(shapes: Sequence[Any]) -> Indices:
+        """``groups``, from each block's row shapes, or None where it must stay whole."""
+        numbers: dict[Any, int] = {}
+        groups = [-1 - i if shape is None else numbers.setdefault(shape, i) for i, shape in enumerate(shapes)]
+        return np.array(groups, np.intp)
+
+    def select(self, positions: Indices) -> "BlockSource":
+        return replace(self, owners=self.owners[positions], rows=self.rows[positions])
+
+    def by_shape(self, batch_size: int) -> Indices:
+        """An order that moves no example far, and puts those side by side that can share a batch."""
+        groups = self.groups[self.owners]
+        _, firsts, numbers = np.unique(groups, return_index=True, return_inverse=True)
+        stretches = np.arange(len(groups)) // (_BATCHES_SORTED_BY_SHAPE * batch_size)
+        return np.lexsort((firsts[numbers], stretches))
 
     def read(self, start: int, stop: int, size: int) -> Iterator[tuple[Batch, int]]:
-        if start >= stop:
-            return
-        numbers = range(bisect_right(self._edges, start) - 1, bisect_right(self._edges, stop - 1))
-        held: list[Batch] = []
-        count = 0
-        for number, block in zip(numbers, self._fetch(numbers), strict=True):
-            offset, end = self._edges[number], min(stop, self._edges[number + 1])
-            if row_count(block) != self._edges[number + 1] - offset:
-                raise ValueError("A batch changed its number of examples. The collate_fn must keep every example.")
-            while start < end:
-                if count == size or (held and not can_join(held[0], block)):
-                    yield join(held), count
-                    held, count = [], 0
-                taken = min(end - start, size - count)
-                held.append(select_rows(block, slice(start - offset, start - offset + taken)))
-                start, count = start + taken, count + taken
-        yield join(held), count
+        changes = start + 1 + np.flatnonzero(np.diff(self.groups[self.owners[start:stop]]))
+        for first, end in zip([start, *changes], [*changes, stop], strict=True):
+            for position in range(first, end, size):
+                span = slice(position, min(position + size, end))
+                yield self._gather(self.owners[span], self.rows[span]), int(span.stop - span.start)
+
+    def _gather(self, owners: Indices, rows: Indices) -> Batch:
+        if self.groups[owners[0]] < 0:
+            return RowsOf(self.blocks[owners[0]], torch.from_numpy(rows))
+        parts = [
+            select_rows(self.blocks[owner], torch.from_numpy(rows[owners == owner])) for owner in np.unique(owners)
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        return select_rows(join(parts), torch.from_numpy(owners.argsort(kind="stable").argsort()))

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from rademacher_torch.fitting.operations import intercepting, operands
-from rademacher_torch.runtime.copying import is_out_of_memory
+from rademacher_torch.runtime.memory import is_out_of_memory
 
 MEMORY_BYTES = 2**30
 

@@ -65,7 +65,7 @@ def plan_for_outputs(
     if kind == "scores":
         return Plan(objectives.Scores(), cost, trunk=_useful_trunk(replica, examples, cost))
     class_dim = 1 if columns > 1 else None
-    check_logits(outputs, class_dim, "Pass y and a loss with from_logits=False")
+    check_logits(replica, batch, outputs, "Pass y and a loss with from_logits=False")
     head = find_head(replica, radii, batch, class_dim)
     return Plan(objectives.Labels(max(columns, 2)), cost, head, trunk=_useful_trunk(replica, examples, cost))
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from rademacher_torch.data.batches import Batch, map_tensors
 from rademacher_torch.fitting.frozen import FrozenOutputs
-from rademacher_torch.runtime.copying import is_out_of_memory
+from rademacher_torch.runtime.memory import is_out_of_memory
 from rademacher_torch.runtime.replica import ModelReplica
 from rademacher_torch.runtime.weights import Weights, trainable
 

@@ -12,10 +12,11 @@ from rademacher_torch.arguments import check_count
 from rademacher_torch.classes.finite import FiniteClass
 from rademacher_torch.classes.model import ModelClass
 from rademacher_torch.classes.protocol import FunctionClass, Restriction, Sample
-from rademacher_torch.data.batches import as_tensors
+from rademacher_torch.data.batches import as_tensors, tensors
 from rademacher_torch.data.examples import Examples
+from rademacher_torch.data.freshness import row_fingerprints
 from rademacher_torch.data.reading import Data, from_batch, read_examples
-from rademacher_torch.losses import Loss, check_loss
+from rademacher_torch.losses import Loss, SoftError, check_loss
 from rademacher_torch.pooling import pooled
 from rademacher_torch.results import Estimate
 from rademacher_torch.runtime.adapters import Predict
@@ -24,6 +25,8 @@ from rademacher_torch.signs import draw_signs, enumerate_signs
 
 MOST_DRAWS = 10**7
 _SIGNS_PER_BLOCK = 2**23
+_ROWS_AT_ONCE = 4096
+_MOST_ENUMERATED = 24  # examples
 
 
 def rademacher_complexity(
@@ -36,6 +39,7 @@ def rademacher_complexity(
     signs: Any = None,
     seed: int = 0,
     predict: Predict | None = None,
+    rows_recur: bool = False,
 ) -> Estimate:
     """``E_s sup_f (1/m) sum_i s_i f(x_i)`` on the m examples of ``x``, with no absolute value and no factor 2.
 
@@ -47,13 +51,46 @@ def rademacher_complexity(
         draws: How many sign vectors to average over. By default the class decides, and tries all for a small m.
         signs: Your own sign vectors, of shape (draws, m).
         predict: ``predict(model, batch) -> (outputs, targets)``, for batches other than ``(x, y)``.
+        rows_recur: Your statement that equal rows are separate draws. Otherwise a certificate pays for repeats.
     """
-    cls = as_class(cls)
+    return measure(as_class(cls), x, y, loss, draws, signs, seed, predict, rows_recur, seen=set())
+
+
+def measure(
+    cls: FunctionClass,
+    x: Data,
+    y: Any,
+    loss: Loss | None,
+    draws: int | None,
+    signs: Any,
+    seed: int,
+    predict: Predict | None,
+    rows_recur: bool,
+    seen: set[int],
+) -> Estimate:
+    """``seen`` holds the fingerprints of earlier batches, and gains this one's."""
     with isolated(derive_seed(seed)):
-        sample = Sample(
-            read_inputs(cls, x, y, loss is not None), y is not None or loss is not None, loss, predict, seed
-        )
-        return estimate(cls, sample, draws, signs)
+        examples = read_inputs(cls, x, y, loss is not None)
+        found = estimate(cls, Sample(examples, y is not None or loss is not None, loss, predict, seed), draws, signs)
+        if not found.certifiable or found.subject == "scores":
+            return found
+        spurious = _unlabelled(examples, loss) if found.subject == "loss" else 0
+        rows = None if rows_recur or x is None else row_fingerprints(examples)
+        if rows is not None:
+            spurious += len(rows) + len(seen)
+            seen.update(rows.tolist())
+            spurious -= len(seen)
+    return replace(found, spurious=min(spurious, found.examples))
+
+
+def _unlabelled(examples: Examples, loss: Loss | None) -> int:
+    """Such a row has the loss 0 in every member of a class."""
+    ignore_index = getattr(loss or SoftError(), "ignore_index", None)
+    count = 0
+    for batch in examples.batches(_ROWS_AT_ONCE) if ignore_index is not None else ():
+        targets = tensors(batch)[-1]
+        count += int(((targets == ignore_index) | (targets != targets)).reshape(len(targets), -1).all(1).sum())
+    return count
 
 
 def expected_complexity(
@@ -71,12 +108,15 @@ def expected_complexity(
         sample: Draws ``m`` examples with the global generators, which are seeded here and restored afterwards.
         options: As for ``rademacher_complexity``. With a ``loss``, ``sample`` returns a pair ``(x, y)``.
     """
-    cls, m, estimates = as_class(cls), check_count("m", m), []
+    cls = as_class(cls)
+    m = check_count("m", m)
+    estimates = []
     for number in range(check_count("samples", samples, 2)):
         with isolated(derive_seed(seed, 1, number)):
             estimates.append(rademacher_complexity(cls, sample(m), seed=derive_seed(seed, 2, number), **options))
     values = torch.tensor([each.value for each in estimates], dtype=torch.float64)
-    return replace(pooled(estimates), stderr=standard_error(values, math.inf, m))
+    spurious = sum(each.spurious for each in estimates)
+    return replace(pooled(estimates), spurious=spurious, stderr=standard_error(values, math.inf, m))
 
 
 def as_class(cls: FunctionClass | nn.Module) -> FunctionClass:
@@ -85,7 +125,7 @@ def as_class(cls: FunctionClass | nn.Module) -> FunctionClass:
     if isinstance(cls, nn.Module):
         return ModelClass(cls)
     raise TypeError(
-        "Expected a module, FiniteClass, LinearClass, ModelClass, LinearizedClass or an object with "
+        "Expected a module, FiniteClass, LinearClass, ModelClass, OptimizerClass, LinearizedClass or an object with "
         f"restrict(sample), got {cls!r}."
     )
 
@@ -95,8 +135,11 @@ def read_inputs(
 ) -> Examples:
     if x is None and isinstance(cls, FiniteClass) and cls.values is not None:
         x = torch.arange(cls.values.shape[1])
+    if hasattr(x, "columns") and not has_targets:
+        x = as_tensors(x)
     if isinstance(x, list) and x and all(isinstance(row, Tensor) and row.shape == x[0].shape for row in x):
-        x = x if y is None and has_targets else torch.stack(x)
+        is_pair = y is None and has_targets
+        x = x if is_pair else torch.stack(x)
     return read_examples(x, shuffle=shuffle) if y is None else from_batch((x, y), shuffle)
 
 
@@ -112,7 +155,7 @@ def estimate(cls: FunctionClass, sample: Sample, draws: int | None = None, signs
             f"A model with {restriction.labels} classes is measured on random labels, which signs cannot stand for. "
             "Drop signs, or pass the targets y."
         )
-    is_small = m <= restriction.enumerate_up_to if draws is None else m < 24 and 2**m <= draws
+    is_small = m <= restriction.enumerate_up_to if draws is None else m < _MOST_ENUMERATED and 2**m <= draws
     enumerated = given is None and restriction.labels == 2 and is_small
     draws = draws or restriction.draws
     # Opposite signs cancel the noise of the class's mean, and fitted suprema have little else.

@@ -1,4 +1,4 @@
-"""The complexity on a ladder of growing random samples."""
+"""The complexity on growing random samples."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -12,34 +12,25 @@ from rademacher_torch.classes.protocol import FunctionClass, Sample
 from rademacher_torch.data.reading import Data
 from rademacher_torch.functional.complexity import as_class, estimate, read_inputs
 from rademacher_torch.losses import Loss
-from rademacher_torch.reporting.figures import plot_curve
-from rademacher_torch.results import Estimate
+from rademacher_torch.results import Curve
 from rademacher_torch.runtime.adapters import Predict
 from rademacher_torch.runtime.random_state import derive_seed, isolated, seeded
 
 _GROWTH = 4
+_LEAST_LAST_GROWTH = 1.5
 
 
-class Curve(list[Estimate]):
-    """An ``Estimate`` for each sample size, smallest first."""
-
-    def plot(self, ax: Any = None) -> tuple[Any, Any]:
-        """Returns the Matplotlib figure and axes."""
-        return plot_curve(self, ax)
-
-    def __str__(self) -> str:
-        return "\n".join(map(str, self))
-
-
-def ladder_sizes(smallest: int, n: int) -> list[int]:
+def sample_sizes(smallest: int, n: int) -> list[int]:
     """From ``smallest`` up to ``n``. Each sample is the first rows of one random order.
 
-    >>> ladder_sizes(128, 50_000)
+    >>> sample_sizes(128, 50_000)
     [128, 512, 2048, 8192, 32768, 50000]
     """
-    sizes: list[int] = []
-    while 1.5 * smallest <= n:
-        sizes, smallest = [*sizes, smallest], _GROWTH * smallest
+    sizes = []
+    size = smallest
+    while _LEAST_LAST_GROWTH * size <= n:
+        sizes.append(size)
+        size *= _GROWTH
     return [*sizes, n]
 
 
@@ -56,14 +47,15 @@ def complexity_curve(
     progress: bool = True,
 ) -> Curve:
     """``rademacher_complexity`` on random samples of growing size: by default from a batch up to all of ``x``."""
-    cls, curve = as_class(cls), Curve()
+    cls = as_class(cls)
+    curve = Curve()
     if isinstance(cls, FiniteClass) and cls.values is not None:
         raise ValueError("FiniteClass.from_values describes one sample. For a curve, build the class from callables.")
     with isolated(derive_seed(seed)):
         examples = read_inputs(cls, x, y, loss is not None, shuffle=seeded(seed, 1))
         n = len(examples)
         if sizes is None:
-            sizes = ladder_sizes(min(examples.batch_size, max(2, n // 16)), n)
+            sizes = sample_sizes(min(examples.batch_size, max(2, n // 16)), n)
         sizes = sorted({check_count("each of sizes", size) for size in sizes})
         if not sizes or sizes[-1] > n:
             raise ValueError(f"sizes must hold numbers from 1 to the {n} examples given, got {sizes}.")

@@ -26,7 +26,7 @@ from rademacher_torch.runtime.cost import Cost
 from rademacher_torch.runtime.distributed import SINGLE_PROCESS, DistributedContext
 from rademacher_torch.runtime.random_state import seeded
 from rademacher_torch.runtime.replica import ModelReplica
-from rademacher_torch.runtime.validators import Task
+from rademacher_torch.runtime.task import Task
 from rademacher_torch.runtime.weights import Weights
 from rademacher_torch.signs import draw_signs
 

@@ -1,21 +1,29 @@
-"""A copy of the user's model that shares no weights, hooks or compiled code with it."""
+"""A copy of the user's model that computes the same function, and whose work never reaches the original."""
 
 import copy
-import dis
-import inspect
+import io
 import itertools
-import re
 import threading
 from collections.abc import Iterator
-from types import CodeType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-_SHARED = (Dataset, DataLoader, type(threading.Lock()), type(threading.RLock()))
+from rademacher_torch.runtime.memory import is_out_of_memory
+from rademacher_torch.runtime.stand_ins import CopyOnWrite, silence_lightning
+
+IN_REPLICA = id(object)  # a key of deepcopy's memo, by which a metric can tell why it is being copied
+
+LARGE_BYTES = 2**20
+_SHARED_TYPES = (Dataset, DataLoader, io.IOBase, type(threading.Lock()), type(threading.RLock()))
+_SHARED_METHODS = ("train_dataloader", "add_scalar", "log_metrics")  # of data modules and trainers, writers, loggers
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_RECORDING_CALLS = {"append", "extend", "update", "setdefault", "__setitem__", "setattr", "print"}
+_SEARCH_DEPTH = 4
+_LONGEST_SEARCHED = 4096
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -41,23 +49,19 @@ def check_not_sharded(model: nn.Module) -> None:
             )
 
 
-def private_copy(model: nn.Module) -> nn.Module:
-    """An evaluation-mode copy. Call it under ``isolated``: a copy made in inference mode cannot be differentiated."""
+def private_copy(model: nn.Module, shares_frozen: bool = False) -> nn.Module:
+    """An evaluation-mode copy. Call it under ``isolated``: a copy made in inference mode cannot be differentiated.
+
+    Args:
+        shares_frozen: Frozen parameters keep their memory, so they must not be written to.
+    """
     model = unwrap(model)
     check_not_sharded(model)
     if is_lazy(model):
         raise ValueError("The model has lazy layers without weights. Run one forward pass first.")
-    memo: dict[int, Any] = {}
-    modules = {id(module) for module in model.modules()}
-    for module in model.modules():
-        for value in _attributes(vars(module)):
-            if isinstance(value, Tensor) and not value.is_leaf:
-                memo[id(value)] = value.detach().clone()
-            elif isinstance(value, _SHARED) or hasattr(value, "train_dataloader"):
-                memo.update({} if id(value) in modules else {id(value): value})
-        for hook in (hook for kind in _HOOKS for hook in getattr(module, kind).values()):
-            if id(getattr(hook, "__self__", None)) not in modules and _only_observes(hook):
-                memo[id(hook)] = None
+    memo = shared_parts(model)
+    if shares_frozen:
+        memo |= {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in _frozen(model)}
     try:
         private = copy.deepcopy(model, memo)
     except (TypeError, RuntimeError) as error:
@@ -69,74 +73,105 @@ def private_copy(model: nn.Module) -> nn.Module:
     for weight in private.parameters():
         if not weight.is_leaf:  # TorchScript copies by a differentiable clone
             weight.detach_().requires_grad_()
-    private.eval()
+    set_training(private, False)
     for original, module in zip(model.modules(), private.modules(), strict=True):
-        _detach_from_original(module)
-        if (trainer := vars(original).get("_trainer")) is not None:  # forward may read the epoch, and must not log
-            vars(module).update(_trainer=trainer, log=_ignore, log_dict=_ignore)
+        _detach_from_original(module, memo)
+        silence_lightning(module, original)
     return private
 
 
-def _ignore(*args: Any, **kwargs: Any) -> None:
-    pass
+def set_training(model: nn.Module, training: bool) -> None:
+    model.train(training)
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase) and not training:  # cuDNN differentiates these in training mode only
+            module.training = True
+            module.dropout = 0.0
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """Also by name, since an error from another rank arrives as text."""
-    return any(sign in f"{type(error).__name__} {error}" for sign in ("MemoryError", "can't allocate memory"))
+def shared_parts(owner: Any) -> dict[int, Any]:
+    """A memo for ``deepcopy``, with a stand-in for each part of ``owner`` that cannot or should not be copied."""
+    memo: dict[int, Any] = {IN_REPLICA: object}
+    holders = list(owner.modules()) if isinstance(owner, nn.Module) else [owner]
+    registered = {id(each) for each in holders}
+    if isinstance(owner, nn.Module):
+        registered |= {id(tensor) for tensor in itertools.chain(owner.parameters(), owner.buffers())}
+    for holder in holders:
+        for value in _attributes(vars(holder), registered, _SEARCH_DEPTH):
+            stand_in = _stand_in(value)
+            if stand_in is not None:
+                memo[id(value)] = stand_in
+    return memo
 
 
-def _attributes(container: Any, depth: int = 3) -> Iterator[Any]:
+def _frozen(model: nn.Module) -> list[nn.Parameter]:
+    renormalized = {id(module.weight) for module in model.modules() if getattr(module, "max_norm", None) is not None}
+    plain = (weight for weight in model.parameters() if type(weight) is nn.Parameter)
+    return [
+        weight for weight in plain if not (weight.requires_grad or weight.is_inference() or id(weight) in renormalized)
+    ]
+
+
+def _attributes(container: Any, skipped: set[int], depth: int) -> Iterator[Any]:
+    """What a module holds, through containers, helper objects and the owners of its hooks."""
+    if not container or len(container) > _LONGEST_SEARCHED:
+        return
     for value in container.values() if isinstance(container, dict) else container:
-        if not isinstance(value, (dict, list, tuple)):
+        if isinstance(value, MethodType):
+            value = value.__self__
+        if value is None or isinstance(value, (bool, int, float, str, type)) or id(value) in skipped:
+            continue
+        if isinstance(value, (dict, list, tuple)):
+            parts = value
+        else:
             yield value
-        elif value and depth:
-            yield from _attributes(value, depth - 1)
+            parts = {} if _is_shared(value) or isinstance(value, Tensor) else getattr(value, "__dict__", {})
+        if depth:
+            yield from _attributes(parts, skipped, depth - 1)
 
 
-def _only_observes(hook: Any) -> bool:
-    """Whether a hook records and replaces nothing. Its code tells, since calling it would reach the user's records."""
-    if not (inspect.isfunction(hook) or inspect.ismethod(hook)):
-        inner = getattr(hook, "func", None)  # callable objects, such as pruning's, are copied with their state
-        return inner is not None and _only_observes(inner)
-    code = hook.__code__
-    if code.co_name == "<lambda>" and _RECORDING_CALLS & set(code.co_names):
+def _is_shared(value: Any) -> bool:
+    if isinstance(value, _SHARED_TYPES):
         return True
-    if _writes_to_arguments(code):
-        return False
-    for before, step in itertools.pairwise(dis.get_instructions(code)):
-        returned = step if step.opname == "RETURN_CONST" else before
-        if step.opname.startswith("RETURN_") and not (returned.opname.endswith("CONST") and returned.argval is None):
-            return False
-    return True
+    return not isinstance(value, nn.Module) and any(hasattr(type(value), name) for name in _SHARED_METHODS)
 
 
-def _writes_to_arguments(code: CodeType) -> bool:
-    """Finds ``output.mul_(mask)``, ``output *= mask`` and ``output[mask] = 0``."""
-    arguments = code.co_varnames[: code.co_argcount]
-    steps = [step for step in dis.get_instructions(code) if step.argval != "data"]
-    for first, second, third in zip(steps, steps[1:], steps[2:], strict=False):
-        loads_argument = second.opname.startswith("LOAD_FAST") and second.argval in arguments
-        if loads_argument and third.opname in ("LOAD_ATTR", "LOAD_METHOD") and re.fullmatch("[a-z].*_", third.argval):
-            return bool(third.argval != "requires_grad_")
-        if (first.argrepr.endswith("=") or first.opname.startswith("INPLACE")) and second.opname == "STORE_FAST":
-            return second.argval in arguments
-        if first.opname.endswith(("CONST", "SMALL_INT")) and loads_argument:
-            return any(step.opname == "STORE_SUBSCR" for step in steps)
-    return False
+def _stand_in(value: Any) -> Any:
+    if isinstance(value, Tensor) and not value.is_leaf:
+        return value.detach().clone()
+    if type(value) is Tensor and value.layout == torch.strided and value.nbytes >= LARGE_BYTES:
+        return CopyOnWrite.of(value)
+    if isinstance(value, np.ndarray) and value.nbytes >= LARGE_BYTES:
+        view = value.view()
+        view.flags.writeable = False
+        return view
+    if hasattr(type(value), "iloc"):
+        return value.copy(deep=False)
+    return value if _is_shared(value) else None
 
 
-def _detach_from_original(module: nn.Module) -> None:
+def _detach_from_original(module: nn.Module, memo: dict[int, Any]) -> None:
     state = vars(module)
-    for hooks in (state[kind] for kind in _HOOKS):
-        for key in [key for key, hook in hooks.items() if hook is None]:
-            del hooks[key]
+    for hooks in (state.get(kind, {}) for kind in _HOOKS):
+        hooks.update({key: _rebound(hook, memo) for key, hook in hooks.items()})
     state.pop("_compiled_call_impl", None)
-    if "_orig_mod" in module._modules:
+    for name in [name for name, value in state.items() if hasattr(value, "_torchdynamo_orig_callable")]:
+        del state[name]  # a compiled method runs the original
+    if "_orig_mod" in dict(module.named_children()):
         state["forward"] = module.get_submodule("_orig_mod").__call__
-    elif hasattr(state.get("forward"), "_torchdynamo_orig_callable"):
-        del state["forward"]
-    if isinstance(module, nn.RNNBase):  # cuDNN differentiates recurrent layers in training mode only
-        module.training, module.dropout = True, 0.0
     if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
         module.sparse = False
+
+
+def _rebound(hook: Any, memo: dict[int, Any]) -> Any:
+    """A closure that refers to the copy where it referred to the original, and records into lists of its own."""
+    if not isinstance(hook, FunctionType) or not hook.__closure__:
+        return hook
+    cells = []
+    for cell in hook.__closure__:
+        value = cell.cell_contents
+        if isinstance(value, (list, dict, set)) and id(value) not in memo:
+            memo[id(value)] = copy.copy(value)
+        cells.append(CellType(memo.get(id(value), value)))
+    rebound = FunctionType(hook.__code__, hook.__globals__, hook.__name__, hook.__defaults__, tuple(cells))
+    rebound.__kwdefaults__ = hook.__kwdefaults__
+    return rebound

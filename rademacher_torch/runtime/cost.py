@@ -4,6 +4,7 @@ The unit is one floating-point operation of a large matrix product. The other pr
 They decide how much is measured, and enter no formula.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TypeVar
@@ -14,9 +15,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from rademacher_torch.data.batches import size_in_bytes
 from rademacher_torch.data.examples import Examples
-from rademacher_torch.runtime.copying import is_out_of_memory
+from rademacher_torch.runtime.distributed import SINGLE_PROCESS, DistributedContext
+from rademacher_torch.runtime.memory import is_out_of_memory
 from rademacher_torch.runtime.replica import ModelReplica
-from rademacher_torch.runtime.validators import PROBE_SIZE, graph_nodes
+from rademacher_torch.runtime.validators import first_batch, graph_nodes
 
 T = TypeVar("T")
 
@@ -26,6 +28,13 @@ PER_CALL = 6e5
 _FAST_BYTES = 2**24  # larger passes leave the cache and gain nothing
 _LOOP_CALLS = 150  # of a training loop's own step
 _LOSS_CALLS = 30
+_REPLICA_STEP_CALLS = 60
+_SMALLEST_FAST_BATCH = 32
+_LARGEST_FAST_BATCH = 4096
+_BYTES_PER_WEIGHT_UPDATE = 8
+_FLOPS_PER_ACTIVATION_BYTE = 256
+_SHRINKING = 4
+_PASSES_OVER_WATCHED_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -38,6 +47,8 @@ class Cost:
     calls: int
     weights: int
     memory: int = MEMORY_BYTES
+    least_batch: int = _SMALLEST_FAST_BATCH
+    input_bytes: float = 0.0
 
     def forward(self, examples: int) -> float:
         per_example = self.forward_flops + PER_BYTE * self.activation_bytes
@@ -46,10 +57,21 @@ class Cost:
     def gradient(self, examples: int) -> float:
         """One forward and one backward pass, and an update of every trainable weight."""
         arithmetic = examples * (self.backward_flops - self.forward_flops)
-        return 2 * self.forward(examples) + arithmetic + 8 * PER_BYTE * self.weights
+        return 2 * self.forward(examples) + arithmetic + _BYTES_PER_WEIGHT_UPDATE * PER_BYTE * self.weights
 
     def training_step(self, examples: int) -> float:
         return self.gradient(examples) + PER_CALL * (_LOOP_CALLS + examples / 2)
+
+    def replica_step(self, examples: int) -> float:
+        """A step of the optimizer fit, which has no loader and no framework around it."""
+        return self.gradient(examples) + PER_CALL * _REPLICA_STEP_CALLS
+
+    def validation_step(self, examples: int) -> float:
+        return self.forward(examples) + PER_CALL * (_LOOP_CALLS + examples / 2)
+
+    def watching(self, examples: int) -> float:
+        """Copying and fingerprinting examples as they pass."""
+        return examples * _PASSES_OVER_WATCHED_BYTES * PER_BYTE * self.input_bytes
 
     def evaluation(self, examples: int) -> float:
         """Forward passes over many examples, in batches of ``fast_batch``."""
@@ -61,11 +83,16 @@ class Cost:
 
     @property
     def fast_batch(self) -> int:
-        return min(self.largest_batch, max(PROBE_SIZE, min(4096, int(_FAST_BYTES / self.activation_bytes))))
+        in_cache = min(_LARGEST_FAST_BATCH, int(_FAST_BYTES / self.activation_bytes))
+        return min(self.largest_batch, max(self.least_batch, in_cache))
+
+
+NO_COST = Cost(0.0, 0.0, 1.0, 0, 0)
 
 
 def measure_cost(replica: ModelReplica, examples: Examples) -> Cost:
-    batch, count = next(examples[:8].counted_batches())
+    """A pass may take as many examples as the user's own batches, until it runs out of memory."""
+    batch, count = first_batch(examples)
     weights = [p for p in replica.model.parameters() if p.requires_grad]
     stored = {p.untyped_storage().data_ptr() for p in replica.model.parameters()}
     saved: dict[int, int] = {}
@@ -81,18 +108,24 @@ def measure_cost(replica: ModelReplica, examples: Examples) -> Cost:
     trained = sum(p.numel() for p in weights)
     flops = counter.get_total_flops() / count or 2.0 * total  # fused recurrent kernels are not counted
     # Frozen layers save nothing for the backward pass, and still need room.
-    activations = max(sum(saved.values()) / count, size_in_bytes(batch) / count, flops / 256, 4.0)
+    activations = max(
+        sum(saved.values()) / count, size_in_bytes(batch) / count, flops / _FLOPS_PER_ACTIVATION_BYTE, 4.0
+    )
     calls = max(sum(1 for _ in graph_nodes(outputs)), sum(1 for _ in replica.model.modules()))
-    return Cost(flops, 2 * flops * trained / max(total, 1), activations, calls, trained)
+    memory = max(MEMORY_BYTES, math.ceil(activations * examples.batch_size) + 1)
+    least_batch = max(_SMALLEST_FAST_BATCH, examples.batch_size)
+    backward_flops = 2 * flops * trained / max(total, 1)
+    return Cost(flops, backward_flops, activations, calls, trained, memory, least_batch, size_in_bytes(batch) / count)
 
 
-def within_memory(cost: Cost, attempt: Callable[[Cost], T]) -> T:
-    """Runs ``attempt``, again with smaller passes each time that it runs out of memory."""
+def within_memory(cost: Cost, attempt: Callable[[Cost], T], ranks: DistributedContext = SINGLE_PROCESS) -> T:
+    """Runs ``attempt``, again with smaller passes each time that it runs out of memory on any of the ``ranks``."""
     while True:
         try:
-            return attempt(cost)
+            with ranks.propagate_errors():
+                return attempt(cost)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error) or cost.largest_batch == 1:
                 raise
-        cost = replace(cost, memory=cost.memory // 4)
+        cost = replace(cost, memory=int(cost.fast_batch * cost.activation_bytes / _SHRINKING))
         torch.cuda.empty_cache()

@@ -2,14 +2,16 @@
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
-_SEARCH_DEPTH = 6
+_SEARCH_DEPTH = 8
+_DATA_METHODS = ("__getitem__", "__iter__")
 _SEARCH_WIDTH = 64  # longer containers hold data, not generators
 
 
@@ -22,20 +24,44 @@ def seeded(seed: int, *stream: int) -> torch.Generator:
     return torch.Generator().manual_seed(derive_seed(seed, *stream))
 
 
-def find_generators(owner: Any, depth: int = _SEARCH_DEPTH) -> list[Any]:
-    """The random generators that a dataset, a transform or a data module keeps as attributes."""
-    if isinstance(owner, (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)):
-        return [] if isinstance(owner, random.SystemRandom) else [owner]
-    if depth == 0 or isinstance(owner, (torch.Tensor, type, type(torch))):
+def find_generators(owner: Any) -> list[Any]:
+    """The random generators that an object holds, or that its code names: as attributes, globals or in closures."""
+    found: dict[int, Any] = {}
+    visited: set[int] = set()
+    level = [owner]
+    for _ in range(_SEARCH_DEPTH):
+        level = list({id(each): each for each in level if id(each) not in visited}.values())
+        visited.update(map(id, level))
+        found |= {id(each): each for each in level if _is_generator(each)}
+        level = [part for each in level for part in _parts(each)]
+    return list(found.values())
+
+
+def _is_generator(value: Any) -> bool:
+    kinds = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+    return isinstance(value, kinds) and not isinstance(value, random.SystemRandom)
+
+
+def _parts(owner: Any) -> list[Any]:
+    if isinstance(owner, (torch.Tensor, np.ndarray, type, ModuleType, str, int, float)):
         return []
     if isinstance(owner, (dict, list, tuple)):
-        if len(owner) > _SEARCH_WIDTH:
-            return []
-        children = list(owner.values() if isinstance(owner, dict) else owner)
-    else:
-        children = [value for name, value in getattr(owner, "__dict__", {}).items() if not name.endswith("trainer")]
-        children += [getattr(owner, "__self__", None)] if callable(owner) else []
-    return [found for child in children for found in find_generators(child, depth - 1)]
+        return [] if len(owner) > _SEARCH_WIDTH else list(owner.values() if isinstance(owner, dict) else owner)
+    if isinstance(owner, partial):
+        return [owner.func, owner.args, owner.keywords]
+    if isinstance(owner, MethodType):
+        return [owner.__func__, owner.__self__]
+    if isinstance(owner, FunctionType):
+        named = [owner.__globals__[name] for name in owner.__code__.co_names if name in owner.__globals__]
+        return [*named, owner.__defaults__, *_enclosed(owner)]
+    attributes = [value for name, value in getattr(owner, "__dict__", {}).items() if not name.endswith("trainer")]
+    return attributes + [getattr(type(owner), name, None) for name in _DATA_METHODS]
+
+
+def _enclosed(function: FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # it is not set yet
+            yield cell.cell_contents
 
 
 def _reseed(generator: Any, seed: int) -> Callable[[], object]:

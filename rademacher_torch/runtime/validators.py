@@ -1,8 +1,8 @@
-"""The first-batch check: refuses a model, batch or loss that would give a wrong number."""
+"""The first-batch checks. Each refuses a model, batch or loss that would give a wrong number, and names the remedy."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,32 +12,20 @@ from torch import Tensor, nn
 from rademacher_torch.data import batches
 from rademacher_torch.data.batches import Batch
 from rademacher_torch.data.examples import Examples
-from rademacher_torch.losses import Loss, MarginLoss, MultiLabelError, SoftError, check_loss, per_example
-from rademacher_torch.runtime.adapters import adapter_help, default_predict
-from rademacher_torch.runtime.copying import is_out_of_memory
+from rademacher_torch.data.fingerprints import likely_inputs
+from rademacher_torch.losses import Loss, MarginLoss, SoftError, check_loss, per_example
+from rademacher_torch.runtime.adapters import default_predict
+from rademacher_torch.runtime.advice import UnreadableError, advice
+from rademacher_torch.runtime.interception import are_close
+from rademacher_torch.runtime.memory import is_out_of_memory
 from rademacher_torch.runtime.random_state import isolated
-from rademacher_torch.runtime.replica import ModelReplica, with_rows
+from rademacher_torch.runtime.replica import FULL_PRECISION, ModelReplica
+from rademacher_torch.runtime.task import Task
 
-PROBE_SIZE = 32
-_SHAPE_ONLY = ("View", "Reshape", "Squeeze", "Unsqueeze", "Select", "Slice", "Permute", "Clone", "ToCopy", "Clamp")
-_AVERAGING = ("Mean", "Sum", "Stack", "Add", "Div")
-
-
-@dataclass(frozen=True)
-class Task:
-    """What the first batch showed. ``classes`` is None unless the loss is a classification loss."""
-
-    loss: Loss
-    classes: int | None = None
-    positions: int = 1
-
-    def __str__(self) -> str:
-        name = getattr(self.loss, "__name__", type(self.loss).__name__)
-        if isinstance(self.loss, MultiLabelError):
-            return f"multi-label classification with {self.positions} labels, loss {name}"
-        if self.classes is None:
-            return f"{'regression' if name == 'ClippedSquaredError' else 'custom task'}, loss {name}"
-        return f"{'per-position ' * (self.positions > 1)}classification with {self.classes} classes, loss {name}"
+PROBE_SIZE = 8
+_TOLERANCE = 1e-3
+_TOLERANCE_IN_HALF_PRECISION = 5e-2
+_SHAKES = 4
 
 
 def check_finite(batch: Batch, targets: Tensor | None = None) -> None:
@@ -51,108 +39,153 @@ def check_finite(batch: Batch, targets: Tensor | None = None) -> None:
             )
 
 
+def first_batch(examples: Examples) -> tuple[Batch, int]:
+    return next(examples[:PROBE_SIZE].counted_batches(min(PROBE_SIZE, examples.batch_size)))
+
+
 def probe(replica: ModelReplica, examples: Examples, live: nn.Module | None = None) -> tuple[Tensor, Any]:
     """Runs the first examples, checks how the model was read, and returns their outputs and targets."""
-    batch, count = next(examples[:PROBE_SIZE].counted_batches(min(PROBE_SIZE, examples.batch_size)))
-    with buffers_kept(live), isolated():
-        outputs, targets = _first_call(replica, batch, count)
-        if count > 2:  # outputs left over from the live model's last batch may fit one size by chance
-            _first_call(replica, *next(examples[: count - 1].counted_batches(count - 1)))
-    if live is not None:
-        own = {id(p) for p in live.parameters()}
-        if any(id(getattr(node, "variable", None)) in own for node in graph_nodes(outputs)):
-            raise ValueError(
-                "The outputs were computed from the live model's weights, not from the private copy. A predict "
-                "adapter must use its `model` argument, and forward must use `self`, not a captured reference."
-            )
-    if not outputs.isfinite().all():
-        check_finite(batch, targets)
-    elif count > 1 and batches.row_count(batch) == count:
-        _check_batch_mates(replica, batch, outputs.detach())
-    if replica.predict is default_predict and isinstance(batch, Mapping) and outputs.dim() == 3 and targets is not None:
-        _check_not_next_token(replica, batch, outputs.detach(), targets)
-    return outputs, targets
+    batch, count = first_batch(examples)
+    with _advised(replica, batch, count):
+        return check_outputs(replica, batch, count, live)
 
 
 def check_task(replica: ModelReplica, examples: Examples, loss: Loss | None, live: nn.Module | None = None) -> Task:
     """``probe``, and then the checks of the loss, which defaults to ``SoftError``."""
     check_loss(loss)
-    outputs, targets = probe(replica, examples, live)
+    batch, count = first_batch(examples)
+    with _advised(replica, batch, count):
+        return task_of(replica, batch, *check_outputs(replica, batch, count, live), loss)
+
+
+@contextmanager
+def _advised(replica: ModelReplica, batch: Batch, count: int) -> Iterator[None]:
+    try:
+        yield
+    except UnreadableError as error:
+        raise ValueError(f"{error} {advice(replica, batch, count)}") from error
+
+
+def check_outputs(replica: ModelReplica, batch: Batch, count: int, live: nn.Module | None) -> tuple[Tensor, Any]:
+    """They must be one row for each example, from the replica's weights and that example alone."""
+    has_rows = batches.row_count(batch) == count
+    with buffers_kept(live), torch.no_grad():
+        outputs, targets = run_first(replica, batch, count)
+        if live is not None:
+            _check_private(replica, batch, live)
+        if not outputs.isfinite().all():
+            check_finite(batch, targets)
+        elif count > 1 and has_rows:
+            _check_batch_mates(replica, batch, outputs)
+        if replica.predict is default_predict and isinstance(batch, Mapping) and targets is not None:
+            _check_not_next_token(replica, batch, outputs, targets)
+    return outputs, targets
+
+
+def task_of(replica: ModelReplica, batch: Batch, outputs: Tensor, targets: Any, loss: Loss | None) -> Task:
     if not isinstance(targets, Tensor):
-        batch = next(examples[:PROBE_SIZE].batches())
-        raise ValueError(
-            f"A loss needs targets as a tensor, and got {batches.describe(targets)}. {adapter_help(batch)}"
-        )
-    loss = SoftError() if loss is None else loss
-    per_example(loss, outputs.detach(), targets)
+        raise UnreadableError(f"A loss needs targets as a tensor, and got {batches.describe(targets)}.")
+    task = classification_task(SoftError() if loss is None else loss, outputs, targets)
+    if isinstance(task.loss, MarginLoss) and task.loss.from_logits:
+        remedy = f"Pass loss={type(task.loss).__name__}(from_logits=False)"
+        check_logits(replica, batch, outputs, remedy)
+    return task
+
+
+def classification_task(loss: Loss, outputs: Tensor, targets: Tensor) -> Task:
+    """Tries the loss, and counts the classes if it is one for labels."""
+    per_example(loss, outputs, targets)
     if not isinstance(loss, MarginLoss):
         return Task(loss)
     class_dim = loss.find_class_dim(outputs, targets)
-    if loss.from_logits:
-        check_logits(outputs, class_dim, f"Pass loss={type(loss).__name__}(from_logits=False)")
     columns = 1 if class_dim is None else outputs.shape[class_dim]
     if outputs.dim() > 2:  # a later batch may have as many tokens as classes
         loss = replace(loss, class_dim=class_dim)
     return Task(loss, max(columns, 2), outputs[0].numel() // columns)
 
 
-def check_logits(outputs: Tensor, class_dim: int | None, remedy: str) -> None:
-    values = outputs.detach()
-    if not ((values >= 0) & (values <= 1)).all():
+@torch.no_grad()
+def check_logits(replica: ModelReplica, batch: Batch, outputs: Tensor, remedy: str) -> None:
+    """Small logits can lie in [0, 1] by chance. Probabilities stay there whatever the weights."""
+    if not _in_unit_interval(outputs) or not any(True for _ in replica.model.parameters()):
         return
-    # Small logits can lie in [0, 1] by chance, so ask what produced them.
-    node = outputs.grad_fn
-    while (
-        node is not None
-        and any(kind in node.name() for kind in _SHAPE_ONLY + _AVERAGING)
-        and "Addmm" not in node.name()
-    ):
-        node = node.next_functions[0][0]
-    squashed = node is not None and node.name().startswith(("SigmoidBackward", "SoftmaxBackward"))
-    if squashed or (class_dim is not None and len(values) > 1 and ((values.sum(class_dim) - 1).abs() < 1e-2).all()):
-        raise ValueError(
-            f"The outputs are probabilities, where logits are expected. {remedy}, or return the logits "
-            "from a predict adapter."
-        )
+    with isolated():
+        shaken = ModelReplica(replica.model, replica.predict, replica.precision)
+        weights = [weight.detach() for weight in shaken.model.parameters() if weight.is_floating_point()]
+        for _ in range(_SHAKES):
+            for weight in weights:
+                weight.normal_(std=2.0)
+            if not _in_unit_interval(shaken(batch)[0].detach().nan_to_num(0.5)):
+                return
+            for weight in weights:
+                weight.neg_()
+            if not _in_unit_interval(shaken(batch)[0].detach().nan_to_num(0.5)):
+                return
+    raise ValueError(
+        f"The outputs are probabilities, where logits are expected. {remedy}, or return the logits from a predict "
+        "adapter."
+    )
 
 
-def _first_call(replica: ModelReplica, batch: Batch, count: int) -> tuple[Tensor, Any]:
+def _in_unit_interval(values: Tensor) -> bool:
+    return bool(((values >= 0) & (values <= 1)).all())
+
+
+def run_first(replica: ModelReplica, batch: Batch, count: int) -> tuple[Tensor, Any]:
+    """Under the same seed every time, so that a random model gives outputs that can be compared."""
+    is_recording = torch.is_grad_enabled()
     try:
-        with replica.precision():
-            result: Any = with_rows(replica.predict(replica.model, replica.place(batch, copy=True)), batch)
+        with isolated(), torch.set_grad_enabled(is_recording):
+            outputs, targets = replica(batch)
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        reason = f"{type(error).__name__}: {error}"
-        raise ValueError(f"Could not run the model on the first batch ({reason}). {adapter_help(batch)}") from error
-    if not (isinstance(result, (tuple, list)) and len(result) == 2):
-        raise ValueError(
-            f"predict must return (outputs, targets), got {batches.describe(result)}. {adapter_help(batch)}"
-        )
-    outputs, targets = result
-    if not isinstance(outputs, Tensor):
-        first = "model(x)[0]" if isinstance(outputs, (tuple, list)) else None
-        raise ValueError(
-            f"The outputs must be one tensor, got {batches.describe(outputs)}. {adapter_help(batch, first)}"
-        )
+        raise UnreadableError(
+            f"Could not run the model on the first batch ({type(error).__name__}: {error})."
+        ) from error
     if outputs.dim() == 0 or len(outputs) != count:
-        raise ValueError(
+        raise UnreadableError(
             f"The outputs {tuple(outputs.shape)} need one row for each of the {count} examples. Keep pixels and "
-            f"tokens in later dimensions. Hooks that only store values do not run on the copy. {adapter_help(batch)}"
+            "tokens in later dimensions."
         )
-    return outputs.to(torch.promote_types(outputs.dtype, torch.float32)), targets
+    return outputs, targets
+
+
+@torch.no_grad()
+def find_inputs(replica: ModelReplica, batch: Batch, outputs: Tensor) -> tuple[str, ...]:
+    """The leaves that change the ``outputs`` when they alone are moved on by a row. An id or a label does not."""
+    if isinstance(batch, batches.RowsOf):
+        return ()
+    inputs = []
+    for name, leaf in batches.named_leaves(batch).items() if batches.row_count(batch) == len(outputs) else ():
+        rolled = batches.select_rows(leaf, torch.arange(len(outputs)).roll(1))
+        with suppress(UnreadableError):
+            if not are_close(run_first(replica, batches.with_leaf(batch, name, rolled), len(outputs))[0], outputs):
+                inputs.append(name)
+    return tuple(inputs) or likely_inputs(batch)
+
+
+def _check_private(replica: ModelReplica, batch: Batch, live: nn.Module) -> None:
+    with torch.enable_grad():
+        outputs = replica(batch)[0]
+    own = {id(weight) for weight in live.parameters()}
+    if any(id(getattr(node, "variable", None)) in own for node in graph_nodes(outputs)):
+        raise ValueError(
+            "The outputs were computed from the live model's weights, not from the private copy. A predict "
+            "adapter must use its `model` argument, and forward must use `self`, not a captured reference."
+        )
 
 
 def _check_batch_mates(replica: ModelReplica, batch: Batch, outputs: Tensor) -> None:
     """Replaces the later examples by copies of another. The shapes stay, so kernels and rounding do too."""
     kept = len(outputs) // 2
-    rows = torch.arange(len(outputs))
-    with isolated():
-        again = replica(batches.select_rows(batch, rows.clamp_max(kept - 1)))[0].detach()
+    rows = torch.arange(len(outputs)).clamp_max(kept - 1)
+    again, _ = run_first(replica, batches.select_rows(batch, rows), len(outputs))
     if again.shape != outputs.shape:  # the adapter pads to the longest example, so there is nothing to compare
         return
-    rough = replica.dtype.itemsize < 4 or replica.precision is not ModelReplica.FULL_PRECISION
-    if (again[:kept] - outputs[:kept]).abs().max() > (5e-2 if rough else 1e-3) * outputs.abs().max():
+    is_rough = replica.dtype.itemsize < 4 or replica.precision is not FULL_PRECISION
+    tolerance = _TOLERANCE_IN_HALF_PRECISION if is_rough else _TOLERANCE
+    if (again[:kept] - outputs[:kept]).abs().max() > tolerance * outputs.abs().max():
         raise ValueError(
             "An example's output depends on the other examples in its batch, so the loss is not a function of one "
             "example. Usual causes: BatchNorm with track_running_stats=False, normalising by the batch's own "
@@ -163,21 +196,25 @@ def _check_batch_mates(replica: ModelReplica, batch: Batch, outputs: Tensor) -> 
 
 def _check_not_next_token(replica: ModelReplica, batch: Batch, logits: Tensor, labels: Tensor) -> None:
     """Causal language models shift the labels inside their own loss, which only that loss reveals."""
-    if "input_ids" not in batch or labels.shape != logits.shape[:2] or labels.shape[1] < 2:
+    if "input_ids" not in batch or logits.dim() != 3 or labels.shape != logits.shape[:2] or labels.shape[1] < 2:
         return
     try:
-        with torch.no_grad():
-            own = replica.model(**replica.place(batch)).loss
+        own = replica.model(**replica.place(batch)).loss
     except (TypeError, AttributeError):  # it has no loss of its own
         return
-    shifted, aligned = (F.cross_entropy(z.mT, y) for z, y in ((logits[:, :-1], labels[:, 1:]), (logits, labels)))
+    shifted = F.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+    aligned = F.cross_entropy(logits.flatten(0, 1), labels.flatten())
     if own is not None and (own - shifted).abs() < (own - aligned).abs():
-        adapter = adapter_help(batch, "model(**batch).logits[:, :-1]", "y[:, 1:]")
-        raise ValueError(f"The model predicts the next token, so logits and labels are one step apart. {adapter}")
+        raise ValueError(
+            "The model predicts the next token, so logits and labels are one step apart. Pass predict=predict:\n\n"
+            "def predict(model, batch):\n"
+            "    return model(**batch).logits[:, :-1], batch['labels'][:, 1:]\n"
+        )
 
 
 def graph_nodes(outputs: Tensor) -> Iterator[Any]:
-    seen, waiting = set(), [outputs.grad_fn]
+    seen = set()
+    waiting = [outputs.grad_fn]
     while waiting:
         node = waiting.pop()
         if node is not None and node not in seen:
@@ -188,11 +225,12 @@ def graph_nodes(outputs: Tensor) -> Iterator[Any]:
 
 @contextmanager
 def buffers_kept(live: nn.Module | None) -> Iterator[None]:
-    """Undoes what user code, run on the library's behalf, does to the live model's running statistics."""
-    saved = [] if live is None else [(b, b.clone()) for b in live.buffers() if not b.is_inference() and not b.is_sparse]
+    """Undoes what an adapter that reaches the live model does to its running statistics, before it is refused."""
+    buffers = [] if live is None else list(live.buffers())
+    saved = [(buffer, buffer.clone()) for buffer in buffers if not buffer.is_inference() and not buffer.is_sparse]
     try:
         yield
-    finally:
+    except ValueError:
         for buffer, value in saved:
-            if not torch.equal(buffer, value):
-                buffer.data.copy_(value)
+            buffer.data.copy_(value)
+        raise

@@ -1,13 +1,18 @@
 """Weights by name, and the checks on a ``start``."""
 
+import hashlib
 from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 
+from rademacher_torch.data.fingerprints import hash_rows
 from rademacher_torch.runtime.copying import unwrap
 
 Weights = Mapping[str, Tensor]
+
+_CHECKSUM_DIGITS = 16
+_NUMBERS_AT_ONCE = 2**18
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -21,8 +26,49 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(model.named_parameters()) | {name: buffer for name, buffer in model.named_buffers() if name in stored}
 
 
-def snapshot(model: nn.Module) -> dict[str, Tensor]:
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in named_tensors(unwrap(model)).items()}
+def all_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(model.named_parameters()) | dict(model.named_buffers())
+
+
+def weights_checksum(model: nn.Module | Weights) -> str:
+    """Sixteen hexadecimal digits that name a model's weights, or those of a state dict.
+
+    They depend on the value in float32 of every parameter and stored buffer, and not on the device. Pruning counts
+    by its effect, whether or not it was made permanent.
+    """
+    state = unwrap(model).state_dict() if isinstance(model, nn.Module) else model
+    tensors = {}
+    for name, value in state.items():
+        is_mask = name.endswith("_mask") and f"{name.removesuffix('_mask')}_orig" in state
+        if isinstance(value, Tensor) and not is_mask:
+            mask = state.get(f"{name.removesuffix('_orig')}_mask") if name.endswith("_orig") else None
+            tensors[name] = value if mask is None else value * mask
+    return _checksum(tensors)
+
+
+def parameters_checksum(model: nn.Module) -> str:
+    """Of what an optimizer changes, so without buffers and pruning masks."""
+    return _checksum(dict(model.named_parameters()))
+
+
+@torch.no_grad()
+def tensor_checksums(tensors: Weights) -> dict[str, str]:
+    """Computed on each tensor's own device, with one transfer for them all."""
+    hashes = []
+    for tensor in tensors.values():
+        values = (tensor.dequantize() if tensor.is_quantized else tensor).to_dense().reshape(1, -1)
+        hashes.append(torch.cat([hash_rows(part) for part in values.split(_NUMBERS_AT_ONCE, 1)]))
+    if not hashes:
+        return {}
+    together = torch.cat([each.to(hashes[0].device) for each in hashes]).cpu()
+    parts = together.split([len(each) for each in hashes])
+    return {name: repr(part.tolist()) for name, part in zip(tensors, parts, strict=True)}
+
+
+def _checksum(tensors: Weights) -> str:
+    checksums = tensor_checksums(tensors)
+    text = "".join(checksums[name] for name in sorted(checksums, key=plain_name))
+    return hashlib.sha256(text.encode()).hexdigest()[:_CHECKSUM_DIGITS]
 
 
 def plain_name(name: str) -> str:
@@ -48,8 +94,8 @@ def match_start(model: nn.Module, start: Weights) -> dict[str, Tensor]:
     """The tensors of ``start`` under the model's own names. Every trainable parameter must be there."""
     _check_state_dict(start)
     given = {plain_name(name): value for name, value in start.items()}
-    model, matched = unwrap(model), {}
-    for name, tensor in named_tensors(model).items():
+    matched = {}
+    for name, tensor in named_tensors(unwrap(model)).items():
         if plain_name(name) not in given:
             if tensor.requires_grad:
                 raise ValueError(
@@ -71,19 +117,21 @@ def match_start(model: nn.Module, start: Weights) -> dict[str, Tensor]:
         if tensor.requires_grad and not value.isfinite().all():
             raise ValueError(f"start[{name!r}] contains NaN or infinity. Pass the weights from before training.")
         matched[name] = value
+    buffers = {name: buffer for name, buffer in unwrap(model).named_buffers() if name not in matched}
+    for name, buffer in buffers.items():  # those that a state dict lacks, if they were added to the start
+        if getattr(given.get(plain_name(name)), "shape", None) == buffer.shape:
+            matched[name] = torch.as_tensor(given[plain_name(name)])
     return matched
 
 
-def unfreeze_moved(model: nn.Module, start: Weights) -> None:
-    """In a private copy: weights that were trained, or averaged, belong to the class even if they are frozen now."""
-    matched = match_start(model, start)
-    for name, weight in model.named_parameters():
-        if name in matched and weight.is_floating_point() and not weight.requires_grad:
-            weight.requires_grad_(not torch.equal(weight, matched[name].to(weight)))
+def distance_between(weight: Tensor, centre: Tensor) -> float:
+    difference = weight.detach() - centre.to(weight.device, weight.dtype)
+    return float(torch.linalg.vector_norm(difference.to(torch.promote_types(difference.dtype, torch.float32))))
 
 
 def has_diverged(model: nn.Module) -> bool:
-    return not all(weight.detach().sum(dtype=torch.float32).isfinite() for weight in model.parameters())
+    sums = [weight.detach().sum().float() for weight in trainable(model).values() if weight.is_floating_point()]
+    return bool(sums) and not bool(torch.stack(sums).isfinite().all())
 
 
 def check_finite_weights(model: nn.Module) -> None:

@@ -4,14 +4,11 @@ import itertools
 import math
 
 import pytest
-import torch
 from scipy import stats
 from torch import nn
-from torch.utils.data import DataLoader, Subset, TensorDataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from rademacher_torch import RademacherCallback
-from rademacher_torch.bounds import holdout_error_bound
-from rademacher_torch.callback.selection import Selection
 from rademacher_torch.functional import certify
 from tests.callback import projects
 from tests.callback.projects import BATCH, TRAIN, VAL, Plain, fit, loaders, logged
@@ -24,9 +21,25 @@ def binomial_limit(module, delta):
     return pytest.approx(stats.beta.isf(delta, errors + 1, VAL - errors), abs=1e-6)
 
 
-def test_check_t_of_c_candidates_takes_its_share_of_delta():
-    trainer, module = fit([RademacherCallback(classes={}, candidates=7)], max_epochs=5)
-    assert logged(trainer)["bound/certified/holdout_error"] == binomial_limit(module, 0.05 / (5 * 6) / 7)
+def planned_share(checks):
+    """A twenty-fifth of delta is the reserve, and a fiftieth of each share is for what may branch off."""
+    return 0.96 / checks * 0.98
+
+
+@pytest.mark.parametrize(
+    ("settings", "checks"),
+    [
+        ({"max_epochs": 5}, 5),
+        ({"max_epochs": 3, "val_check_interval": 2}, 9),
+        ({"max_epochs": 6, "check_val_every_n_epoch": 3}, 2),
+        ({"max_epochs": -1, "max_steps": 20, "check_val_every_n_epoch": None, "val_check_interval": 4}, 5),
+        ({"max_epochs": -1, "max_steps": 6, "accumulate_grad_batches": 2}, 2),
+    ],
+)
+def test_planned_checks_of_c_candidates_take_equal_shares_of_delta(settings, checks):
+    trainer, module = fit([RademacherCallback(classes={}, candidates=7), recorder := projects.Recorder()], **settings)
+    assert len(recorder.rounds) == checks
+    assert logged(trainer)["bound/certified/holdout_error"] == binomial_limit(module, 0.05 * planned_share(checks) / 7)
 
 
 def test_a_plateau_scheduler_is_paid_for():
@@ -39,32 +52,13 @@ def test_a_plateau_scheduler_is_paid_for():
     trainer, module = fit([RademacherCallback(classes={}), Rates()], projects.Plateau, max_epochs=6)
     r = sum(later < earlier for earlier, later in itertools.pairwise(Rates.seen))
     assert r > 0
-    delta = 0.05 / (6 * 7) / (math.comb(5, r) * (r + 1) * (r + 2))
+    delta = 0.05 * planned_share(6) / (math.comb(5, r) * (r + 1) * (r + 2))
     assert logged(trainer)["bound/certified/holdout_error"] == binomial_limit(module, delta)
-
-
-@pytest.mark.parametrize(("n", "risk"), [(200, 0.5), (8, 0.3)])
-def test_the_best_of_100_checkpoints_is_covered_and_an_unpaid_choice_is_caught(n, risk):
-    errors = stats.binom.rvs(n, risk, size=(1000, 100), random_state=0)
-    paid = [
-        holdout_error_bound(int(row.min()), n, 0.05, Selection(int(row.argmin()) + 1).log_candidates())
-        for row in errors
-    ]
-    unpaid = [holdout_error_bound(int(row.min()), n, 0.05, 0.0) for row in errors]
-    assert sum(bound.value < risk for bound in paid) <= 50
-    assert n == 8 or sum(bound.value < risk for bound in unpaid) > 500
-
-
-def copied_rows():
-    x, y = (torch.cat([val, train[:3]]) for val, train in zip(VAL_SET.tensors, TRAIN_SET.tensors, strict=True))
-    return DataLoader(TensorDataset(x, y), BATCH)
 
 
 @pytest.mark.parametrize(
     ("val", "settings", "reason"),
     [
-        (lambda: DataLoader(Subset(TRAIN_SET, range(20)), BATCH), {}, "training examples too"),
-        (copied_rows, {}, "At least 3 "),
         (lambda: DataLoader(VAL_SET, BATCH, sampler=WeightedRandomSampler(range(1, VAL + 1), VAL)), {}, "weights"),
         (lambda: DataLoader(VAL_SET, BATCH), {"limit_val_batches": 2}, "Only part"),
         (lambda: DataLoader(projects.Stream(VAL_SET), BATCH), {"limit_val_batches": 2}, "Only part"),
@@ -79,12 +73,6 @@ def test_withheld_with_the_reason(val, settings, reason):
     assert reason in callback.report.withheld["certified/holdout_error"]
 
 
-def test_discrete_data_that_repeats_by_chance_is_no_overlap():
-    data = [DataLoader(TensorDataset(d.tensors[0].sign(), d.tensors[1]), BATCH) for d in (TRAIN_SET, VAL_SET)]
-    trainer, _ = fit([RademacherCallback(classes={})], data=data)
-    assert "bound/certified/holdout_error" in logged(trainer)
-
-
 class Linear(Plain):
     def build(self):
         return nn.Linear(6, 3)
@@ -97,6 +85,20 @@ def test_the_norm_certificate_on_request():
     )
     assert logged(trainer)["bound/certified/norm_error"] == pytest.approx(certify(module, train).value, abs=1e-3)
     assert logged(trainer)["bound/certified/norm_error"] < 1
+
+
+def test_the_norm_certificate_needs_no_validation_loader():
+    train = Plain.dataset(3000, 1)
+    trainer, module = fit([callback := RademacherCallback(certify=True)], Linear, (DataLoader(train, 100), None))
+    assert logged(trainer)["bound/certified/norm_error"] == pytest.approx(certify(module, train).value, abs=1e-3)
+    assert "training set" in callback.report.findings["promise"]
+
+
+def test_augmented_rows_withhold_it():
+    train = DataLoader(projects.Augmented(TRAIN_SET), BATCH)
+    with pytest.warns(UserWarning, match="change from pass to pass"):
+        fit([callback := RademacherCallback(classes={}, certify=True)], Linear, (train, loaders()[1]))
+    assert "certified/norm_error" in callback.report.withheld
 
 
 def test_batchnorm_drifting_in_a_frozen_trunk_withholds_it():

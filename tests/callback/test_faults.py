@@ -35,8 +35,9 @@ def test_an_error_in_mid_run_costs_no_training(error):
         trainer, module = fit([RademacherCallback(predict=sabotage.predict), sabotage], max_epochs=3)
     assert_identical(everything_training_touches(trainer, module), expected)
     assert sum("this check failed" in str(warning.message) for warning in caught) == 1
-    bounds = [tag for tag in sabotage.rounds[2] if tag.startswith("bound/")]
-    assert [sabotage.rounds[1][tag] for tag in bounds] == [1.0] * 4
+    assert sabotage.rounds[1].keys() == {"val_loss", "bound/certified/holdout_loss"}
+    assert sabotage.rounds[1]["bound/certified/holdout_loss"] == 1
+    assert "bound/estimated/optimizer" in sabotage.rounds[2]
     assert sabotage.rounds[2]["bound/certified/holdout_loss"] < 1
 
 
@@ -52,18 +53,22 @@ def test_ctrl_c_leaves_the_model_and_the_random_state():
     assert_identical([found["state"], found["random"]], [expected["state"], expected["random"]])
 
 
+class WithoutBatchStatistics(Plain):
+    def build(self):
+        return torch.nn.Sequential(torch.nn.Linear(6, 16), torch.nn.ReLU(), torch.nn.Linear(16, 3))
+
+
 def test_running_out_of_memory_shrinks_the_work():
     def predict(model, batch):
         if len(batch[0]) > 16:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return model(batch[0]), batch[1]
 
-    fit([plenty := RademacherCallback()], max_epochs=1)
-    fit([scarce := RademacherCallback(predict=predict)], max_epochs=1)
+    fit([plenty := RademacherCallback()], WithoutBatchStatistics, max_epochs=1)
+    fit([scarce := RademacherCallback(predict=predict)], WithoutBatchStatistics, max_epochs=1)
     assert scarce.report.train.loss == pytest.approx(plenty.report.train.loss, abs=1e-6)
-    assert scarce.report.batches["linearized"][0] == pytest.approx(plenty.report.batches["linearized"][0], rel=1e-4)
-    assert len(scarce.report.batches["fitted"]) == 3
-    assert min(scarce.report.batches["fitted"]) > 0.1
+    assert scarce.report.batches["optimizer"] == pytest.approx(plenty.report.batches["optimizer"], abs=1e-5)
+    assert scarce.report.memorization == plenty.report.memorization
 
 
 def test_divergence_gives_vacuous_bounds_and_the_run_goes_on():
@@ -73,5 +78,6 @@ def test_divergence_gives_vacuous_bounds_and_the_run_goes_on():
 
     trainer, _ = fit([callback := RademacherCallback()], Diverging, max_epochs=3)
     assert trainer.current_epoch == 3
-    assert {value for tag, value in projects.logged(trainer).items() if tag.startswith(("bound", "risk"))} == {1.0}
+    scalars = projects.logged(trainer)
+    assert {value for tag, value in scalars.items() if tag.startswith(("bound", "risk/val", "risk/train"))} == {1.0}
     assert "diverged" in str(callback.report)

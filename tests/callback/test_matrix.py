@@ -11,41 +11,57 @@ from lightning.pytorch.utilities import CombinedLoader
 from scipy import stats
 from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, WeightedRandomSampler
 
-from rademacher_torch import RademacherCallback
+from rademacher_torch import LinearizedClass, ModelClass, OptimizerClass, RademacherCallback
 from tests.callback import projects
 from tests.callback.projects import BATCH, TRAIN, VAL, Plain, fit, loaders, logged, true_loss
 
 TRAIN_SET, VAL_SET = Plain.dataset(TRAIN, 1), Plain.dataset(VAL, 2)
+QUICK = {"optimizer": OptimizerClass}
+ALL = QUICK | {"fitted": ModelClass.around, "linearized": LinearizedClass}
 
 
-def run_twice(shape=Plain, data=lambda: None, extra=list, options=None, settings=dict):
+def run_twice(shape=Plain, data=lambda: None, extra=list, options=None, settings=dict, classes=QUICK):
     without = projects.everything_training_touches(*fit(extra(), shape, data(), **settings()))
-    callback = RademacherCallback(**(shape.options if options is None else options))
+    callback = RademacherCallback(classes, **(shape.options if options is None else options))
     trainer, module = fit([*extra(), callback], shape, data(), **settings())
     projects.assert_identical(projects.everything_training_touches(trainer, module), without)
     assert callback.report is not None
     return callback, logged(trainer), module
 
 
+def check_bound(name, complexity, report, scalars):
+    terms = report.bounds[f"estimated/{name}"].terms
+    confidence = math.sqrt(math.log(20) / (2 * report.n))
+    if name == "fitted":
+        sizes = ((2, complexity.examples), (1, report.n))
+        confidence = sum(factor * math.sqrt(math.log(40) / (2 * size)) for factor, size in sizes)
+    if name == "optimizer":
+        confidence += stats.norm.isf(0.05) * 2 * complexity.stderr + terms.get("drift of the replica", 0)
+        assert complexity.value == pytest.approx(max(sum(report.batches[name]) / len(report.batches[name]), 0))
+    expected = scalars["risk/train"] + 2 * scalars[f"rademacher/{name}"] + terms.get("gap at the start", 0) + confidence
+    assert scalars[f"bound/estimated/{name}"] == pytest.approx(min(1, expected), abs=1e-5)
+
+
 def check_numbers(callback, scalars, module, train, val, tolerance=1e-5):
     assert scalars["risk/train"] == pytest.approx(true_loss(module, train), abs=tolerance)
     assert scalars["risk/val"] == pytest.approx(true_loss(module, val), abs=tolerance)
     assert callback.report.n == len(train)
-    for name in ("fitted", "linearized"):
-        start_gap = callback.report.bounds[f"estimated/{name}"].terms.get("gap at the start", 0)
-        root = math.sqrt(math.log(20) / (2 * len(train)))
-        if name == "fitted":
-            measured = callback.report.complexities[name].examples
-            root = sum(c * math.sqrt(math.log(40) / (2 * size)) for c, size in ((2, measured), (1, len(train))))
-        expected = scalars["risk/train"] + 2 * scalars[f"rademacher/{name}"] + start_gap + root
-        assert scalars[f"bound/estimated/{name}"] == pytest.approx(min(1, expected), abs=1e-5)
-        assert scalars[f"rademacher/{name}"] > 0
+    assert scalars["risk/gap"] == pytest.approx(scalars["risk/val"] - scalars["risk/train"], abs=1e-6)
+    report = callback.report
+    assert not [reason for reason in report.withheld.values() if "failed" in reason]
+    for name, complexity in report.complexities.items():
+        if complexity.converged:
+            check_bound(name, complexity, report, scalars)
     assert scalars["risk/val"] < scalars["bound/certified/holdout_loss"] <= 1
 
 
 @pytest.mark.parametrize("shape", projects.SHAPES, ids=lambda shape: shape.__name__)
 def test_model_shapes(shape):
-    callback, scalars, module = run_twice(shape)
+    callback, scalars, module = run_twice(shape, classes=ALL)
+    assert all(callback.report.complexities[name].converged for name in ("optimizer", "linearized"))
+    assert callback.report.batches.keys() >= {"optimizer", "linearized"}
+    assert "fitted" in callback.report.complexities
+    assert callback.report.memorization is not None
     check_numbers(callback, scalars, module, shape.dataset(TRAIN, 1), shape.dataset(VAL, 2))
 
 
@@ -57,7 +73,6 @@ SETTINGS = {
     "mid-epoch with accumulation": ({"val_check_interval": 3, "accumulate_grad_batches": 2}, 1e-5),
     "no sanity check": ({"num_sanity_val_steps": 0}, 1e-5),
     "every second epoch": ({"check_val_every_n_epoch": 2, "num_sanity_val_steps": 0}, 1e-5),
-    "shuffled and limited": ({"limit_train_batches": 3}, 1e-5),
     "reloaded": ({"reload_dataloaders_every_n_epochs": 1, "gradient_clip_val": 0.1}, 1e-5),
 }
 
@@ -65,7 +80,8 @@ SETTINGS = {
 @pytest.mark.parametrize("name", SETTINGS)
 def test_trainer_settings(name):
     settings, tolerance = SETTINGS[name]
-    check_numbers(*run_twice(settings=lambda: settings), TRAIN_SET, VAL_SET, tolerance)
+    classes = ALL if "precision" in settings else QUICK
+    check_numbers(*run_twice(settings=lambda: settings, classes=classes), TRAIN_SET, VAL_SET, tolerance)
 
 
 def test_lazy_layers_without_a_sanity_check():
@@ -78,10 +94,6 @@ TRAINING_DATA = {
     "subset sampler": (
         lambda: DataLoader(TRAIN_SET, BATCH, sampler=SubsetRandomSampler(EVEN)),
         Subset(TRAIN_SET, EVEN),
-    ),
-    "weighted": (
-        lambda: DataLoader(TRAIN_SET, BATCH, sampler=WeightedRandomSampler(range(1, TRAIN + 1), 192)),
-        TRAIN_SET,
     ),
     "dropped tail": (lambda: DataLoader(TRAIN_SET, 40, drop_last=True), FIRST_80),
     "iterable": (lambda: DataLoader(projects.Stream(TRAIN_SET), BATCH), TRAIN_SET),
@@ -98,6 +110,35 @@ def test_training_data(name):
     make, seen = TRAINING_DATA[name]
     mid_epoch = {"val_check_interval": 3} if name == "persistent workers" else {}
     check_numbers(*run_twice(data=lambda: (make(), loaders()[1]), settings=lambda: mid_epoch), seen, VAL_SET, 1e-4)
+
+
+class Remembering(Plain):
+    def on_train_batch_start(self, batch, batch_idx):
+        rows = (batch[0][:, None] == TRAIN_SET.tensors[0]).all(2).nonzero()[:, 1]
+        self.reached = getattr(self, "reached", set()) | set(rows.tolist())
+
+
+class NumpyBatches:
+    """No length, and arrays for batches."""
+
+    def __iter__(self):
+        return iter(torch.randperm(TRAIN).view(-1, BATCH).numpy())
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_size": BATCH, "shuffle": True},
+        {"batch_size": BATCH, "sampler": WeightedRandomSampler(range(1, TRAIN + 1), 192)},
+        {"batch_size": BATCH, "sampler": range(90, 0, -1)},
+        {"batch_sampler": NumpyBatches()},
+    ],
+)
+def test_n_counts_the_rows_that_training_reached(options):
+    data = lambda: (DataLoader(TRAIN_SET, **options), loaders()[1])  # noqa: E731
+    callback, scalars, module = run_twice(Remembering, data, settings=lambda: {"limit_train_batches": 3})
+    assert len(module.reached) < TRAIN
+    check_numbers(callback, scalars, module, Subset(TRAIN_SET, sorted(module.reached)), VAL_SET)
 
 
 def test_training_limited_to_its_first_batches():
@@ -142,7 +183,7 @@ def test_weight_averaging_listed_first():
 
 
 def test_two_callbacks_and_several_loggers():
-    second = lambda: [RademacherCallback(prefix="strict", delta=0.001)]  # noqa: E731
+    second = lambda: [RademacherCallback({}, prefix="strict", delta=0.001)]  # noqa: E731
     loggers = lambda: {"logger": [CSVLogger("csv"), TensorBoardLogger("events")]}  # noqa: E731
     callback, scalars, module = run_twice(extra=second, settings=loggers)
     check_numbers(callback, scalars, module, TRAIN_SET, VAL_SET)
@@ -182,13 +223,15 @@ def test_validate_alone_logs_what_needs_no_start():
     module, trainer = Plain(), projects.make_trainer([RademacherCallback()])
     (scalars,) = trainer.validate(module, loaders()[1], verbose=False)
     errors = int((module.eval()(VAL_SET.tensors[0]).argmax(1) != VAL_SET.tensors[1]).sum())
-    assert set(scalars) == {"val_loss", "risk/val", "bound/certified/holdout_loss", "bound/certified/holdout_error"}
-    assert scalars["bound/certified/holdout_error"] == pytest.approx(stats.beta.isf(0.025, errors + 1, VAL - errors))
+    certificates = {"bound/certified/holdout_loss", "bound/certified/holdout_error"}
+    assert set(scalars) == {"val_loss", "risk/val", "error/val", *certificates}
+    expected = stats.beta.isf(0.05 / 2 * 0.98, errors + 1, VAL - errors)
+    assert scalars["bound/certified/holdout_error"] == pytest.approx(expected)
 
 
 def test_validate_in_inference_mode_with_a_start():
     L.seed_everything(0, verbose=False)
-    callback = RademacherCallback(start=Plain().state_dict(), train_data=TRAIN_SET.tensors)
+    callback = RademacherCallback(ALL, start=Plain().state_dict(), train_data=TRAIN_SET.tensors)
     _, module = fit()
     trainer = projects.make_trainer([callback])
     trainer.validate(module, loaders()[1], verbose=False)

@@ -5,7 +5,7 @@ import torch
 from lightning.pytorch.strategies import FSDPStrategy
 from torch import nn
 
-from rademacher_torch import ModelClass, RademacherCallback
+from rademacher_torch import LinearizedClass, ModelClass, RademacherCallback
 from rademacher_torch.losses import ZeroOne
 from tests.callback import projects
 from tests.callback.projects import Plain, fit, loaders, make_trainer
@@ -23,14 +23,14 @@ class BatchMates(Plain):
         (projects.Regression, {}, "ClippedSquaredError"),
         (projects.MultiLabel, {}, "NaN"),
         (projects.Segmentation, {}, "ignore_index"),
-        (projects.Autoencoder, {}, r"without the batch's labels(.|\n)*return model\(x\), x"),
-        (projects.NoForward, {}, "def predict"),
-        (projects.Preprocessing, {}, "preprocesses the inputs"),
-        (projects.OtherWeights, {}, "other weights"),
+        (projects.Autoencoder, {}, r"without the batch's labels(.|\n)*return model\(batch\[0\]\), batch\[0\]"),
+        (projects.NoForward, {}, r"return model.net\(batch\[0\]\), batch\[1\]"),
+        (projects.Preprocessing, {}, "preprocesses the inputs.*No adapter can be offered"),
+        (projects.OtherWeights, {}, r"other weights(.|\n)*return model.other\(batch\[0\]\), batch\[1\]"),
         (projects.WithIndex, {}, r"\(float32\[16, 6\], int64\[16\], int64\[16\]\)"),
         (BatchMates, {}, "other examples in its batch"),
         (Plain, {"loss": nn.CrossEntropyLoss(reduction="none")}, r"in \[0, 1\]"),
-        (Plain, {"loss": ZeroOne()}, "needs the gradient"),
+        (Plain, {"loss": ZeroOne(), "classes": {"linearized": LinearizedClass}}, "needs the gradient"),
         (Plain, {"certify": True}, "No norm bound covers"),
         (Plain, {"start": {"weight": torch.zeros(1)}}, "start has no"),
     ],
@@ -50,11 +50,22 @@ def test_an_adapter_that_reaches_the_live_weights():
     assert module.net[1].num_batches_tracked == 0
 
 
-def test_without_a_sanity_check_a_late_refusal_costs_no_training_and_gives_no_number():
-    with pytest.warns(UserWarning, match="preprocesses the inputs"):
-        trainer, _ = fit([RademacherCallback()], projects.Preprocessing, num_sanity_val_steps=0)
-    assert trainer.current_epoch == 2
-    assert projects.logged(trainer)["bound/certified/holdout_loss"] == 1
+def test_without_a_sanity_check_the_refusal_still_comes_before_the_first_step():
+    trainer = make_trainer([RademacherCallback()], num_sanity_val_steps=0)
+    with pytest.raises(ValueError, match="preprocesses the inputs"):
+        trainer.fit(projects.Preprocessing(), *loaders())
+    assert trainer.global_step == 0
+
+
+@pytest.mark.parametrize("shape", [projects.NoForward, projects.OtherWeights, projects.WithIndex, projects.Autoencoder])
+def test_the_printed_adapter_gives_the_right_loss(shape):
+    with pytest.raises(ValueError, match="def predict") as refusal:
+        fit([RademacherCallback()], shape)
+    names = {}
+    exec(str(refusal.value).partition("\n\n")[2], names)
+    trainer, module = fit([RademacherCallback({}, predict=names["predict"], loss=shape.options.get("loss"))], shape)
+    expected = projects.true_loss(module, shape.dataset(projects.VAL, 2))
+    assert projects.logged(trainer)["risk/val"] == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -64,6 +75,8 @@ def test_without_a_sanity_check_a_late_refusal_costs_no_training_and_gives_no_nu
         ({"budget": -1}, ValueError, "budget"),
         ({"loss": ZeroOne}, TypeError, "instance"),
         ({"classes": {"mine": ModelClass(nn.Linear(1, 1))}}, TypeError, "callables of"),
+        ({"memory": 10}, ValueError, "memory"),
+        ({"classes": {"batch": ModelClass.around}}, ValueError, "taken"),
         ({"start": nn.Linear(1, 1)}, TypeError, "state dict"),
     ],
 )

@@ -54,10 +54,12 @@ def test_a_dataset_that_changes_in_mid_run():
 def test_loading_an_earlier_checkpoint_gives_back_no_delta():
     trainer, module = fit([callback := quick()], max_epochs=1)
     trainer.save_checkpoint("early.ckpt")
+    first = callback.report
     trainer = make_trainer([callback], max_epochs=3)
     trainer.fit(module, *loaders())
     trainer.validate(module, loaders()[1], ckpt_path="early.ckpt", verbose=False)
-    assert callback.state_dict()["selection"]["checks"] == 5
+    assert callback.state_dict()["confidence"]["checks"] == 4
+    assert callback.report.bounds["certified/holdout_error"] == first.bounds["certified/holdout_error"]
 
 
 class Annealed(Plain):
@@ -71,34 +73,6 @@ class Annealed(Plain):
 def test_a_forward_that_reads_the_trainer():
     trainer, module = fit([quick()], Annealed)
     assert logged(trainer)["risk/val"] == pytest.approx(module.last, abs=1e-5)
-
-
-class Averaged(Plain):
-    def __init__(self):
-        super().__init__()
-        self.average = copy.deepcopy(self.net).requires_grad_(False)
-
-    def validation_step(self, batch, batch_idx):
-        F.cross_entropy(self.average(batch[0]), batch[1])
-
-
-class SkipsLabelZero(Plain):
-    def validation_step(self, batch, batch_idx):
-        F.cross_entropy(self(batch[0]), batch[1], ignore_index=0)
-
-
-class Relabels(Plain):
-    def validation_step(self, batch, batch_idx):
-        F.cross_entropy(self(batch[0]), 2 - batch[1])
-
-
-@pytest.mark.parametrize(
-    ("shape", "message"),
-    [(Averaged, "other weights"), (SkipsLabelZero, "ignore_index=0"), (Relabels, "changes the targets")],
-)
-def test_a_step_that_differs_from_forward_is_refused(shape, message):
-    with pytest.raises(ValueError, match=message):
-        fit([quick()], shape)
 
 
 class Mixup(Plain):
@@ -121,10 +95,14 @@ class Mixup(Plain):
         return self.losses([self.norm(batch[0]), batch[1]])
 
 
-def test_transfer_hooks_run_as_in_validation_and_leave_no_trace():
+def test_mixup_in_a_transfer_hook_is_watched_and_train_data_gives_the_plain_loss():
     expected = projects.everything_training_touches(*fit(shape=Mixup))
     trainer, module = fit([quick()], Mixup)
     projects.assert_identical(projects.everything_training_touches(trainer, module), expected)
+    assert logged(trainer)["risk/val"] == pytest.approx(true_loss(module, VAL_SET), abs=1e-5)
+    assert logged(trainer)["risk/train"] > true_loss(module, TRAIN_SET)
+
+    trainer, module = fit([quick(train_data=TRAIN_SET)], projects.TransferHooks)
     check_risks(trainer, module)
 
 
@@ -168,26 +146,9 @@ def test_sequences_that_are_sorted_and_padded_by_the_collate():
     check_risks(trainer, module, *(TensorDataset(*longest_first(part)) for part in (TRAIN_SET, VAL_SET)))
 
 
-class NumpyBatches:
-    """No length, and arrays for batches."""
-
-    def __iter__(self):
-        return iter(torch.randperm(TRAIN).view(-1, BATCH).numpy())
-
-
-@pytest.mark.parametrize(
-    ("options", "n"),
-    [({"batch_sampler": NumpyBatches()}, TRAIN), ({"sampler": range(90, 0, -1), "batch_size": BATCH}, 32)],
-)
-def test_custom_samplers_under_a_limit(options, n):
-    fit([callback := quick()], data=(DataLoader(TRAIN_SET, **options), loaders()[1]), limit_train_batches=2)
-    assert callback.report.n == n
-
-
-def test_a_validation_stream_that_repeats_gives_no_certificate():
-    with pytest.warns(UserWarning, match="repeats examples"):
-        trainer, _ = fit([quick()], data=(loaders()[0], DataLoader(projects.Stream([*VAL_SET] * 2), BATCH)))
-    assert "bound/certified/holdout_error" not in logged(trainer)
+def test_a_validation_stream_that_repeats_counts_each_row_once():
+    fit([callback := quick()], data=(loaders()[0], DataLoader(projects.Stream([*VAL_SET] * 2), BATCH)))
+    assert callback.report.bounds["certified/holdout_error"].n == VAL
 
 
 def report_on(module, start, val=VAL_SET):
@@ -209,9 +170,9 @@ def test_examples_without_a_label_do_not_count_as_correct():
     assert report.bounds["certified/holdout_error"].n == 10
 
 
-def test_hooks_that_change_the_output_run_on_the_copy_and_observers_do_not():
+def test_every_hook_runs_on_the_copy_and_records_into_a_list_of_its_own():
     def silence(layer, inputs, output):
-        output.mul_(torch.arange(16) > 8)
+        output[:, :9] *= 0
 
     module, seen = Plain(), []
     module.net[0].register_forward_hook(silence)

@@ -123,5 +123,11 @@ def test_methods_that_do_not_apply_are_refused(model):
         certify(model, (X, Y), method="pacbayes")
     with pytest.raises(ValueError, match="depth 2"):
         certify(nn.Sequential(nn.Linear(5, 5), nn.ReLU(), model), (X, Y), method="pac_bayes")
-    with pytest.raises(ValueError, match="no label"):
-        certify(model, (X, Y.index_fill(0, torch.tensor(3), -100)))
+
+
+def test_rows_without_a_label_are_left_out(model):
+    bound = certify(model, (X, Y.masked_fill(torch.arange(700) >= 200, -100)), method="rademacher")
+    assert bound.n == 200
+    assert bound.value == pytest.approx(certify(model, (X[:200], Y[:200]), method="rademacher").value)
+    with pytest.raises(ValueError, match="Every label"):
+        certify(model, (X, torch.full_like(Y, -100)))

@@ -118,7 +118,8 @@ def test_tokens_are_averaged_within_an_example_and_tied_weights_stay_tied():
     model[0].weight.data = nn.functional.normalize(model[0].weight.data)
     tokens = torch.randint(5, (600, 7))
     bound = run(model, start, (tokens, tokens), steps=20)
-    assert bound.n == 600
+    assert bound.n == len(tokens.unique(dim=0))
+    assert "averaged over examples" in bound.notes[1]
     assert bound.model[1].weight is bound.model[0].weight
     assert (bound.model(tokens).argmax(-1) != tokens).float().mean() < bound.value < 0.3
 

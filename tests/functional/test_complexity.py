@@ -45,6 +45,12 @@ def holding_a_list():
     return Holder()
 
 
+def test_a_weight_that_is_read_through_a_plain_list_is_fitted():
+    signs = torch.randint(2, (4, len(X))) * 2 - 1
+    fitted = rademacher_complexity(ModelClass(holding_a_list(), 1.0, outputs="scores"), X, signs=signs)
+    assert fitted.value == pytest.approx(rademacher_complexity(LinearClass(1.0), X, signs=signs).value, rel=0.01)
+
+
 LINE = nn.Linear(3, 1)
 
 
@@ -58,12 +64,12 @@ LINE = nn.Linear(3, 1)
         (lambda: rademacher_complexity(LINE, torch.randn(3000, 3).index_fill(0, torch.tensor(2999), torch.nan)), "NaN"),
         (lambda: rademacher_complexity(LINE, X, Y, loss=lambda o, t: o[:, 0] - t), r"\[0, 1\]"),
         (lambda: rademacher_complexity(LINE, X, torch.randn(30)), "ClippedSquaredError"),
-        (lambda: rademacher_complexity(LINE, X[:, :2]), "def predict"),
+        (lambda: rademacher_complexity(LINE, X[:, :2]), "No adapter can be offered"),
+        (lambda: rademacher_complexity(LINE, X.byte()), "uint8"),
         (lambda: rademacher_complexity(nn.Sequential(LINE, nn.Sigmoid()), X), "probabilities"),
         (lambda: rademacher_complexity(LINE, X, signs=torch.ones(2, 29)), "shape"),
         (lambda: rademacher_complexity(LINE, X, signs=torch.zeros(2, 30)), r"-1 and \+1"),
         (lambda: rademacher_complexity(LINE, X, draws=10**12), "limited to"),
-        (lambda: rademacher_complexity(holding_a_list(), X), "ParameterList"),
         (lambda: ModelClass(LINE, outputs="scores"), "infinite"),
         (lambda: ModelClass(LINE, {"weight": 1.0}), "bias"),
         (lambda: ModelClass.around(LINE, LINE.state_dict()), "deepcopy"),

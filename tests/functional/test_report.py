@@ -37,7 +37,8 @@ def test_a_small_model_gets_informative_bounds_above_its_true_loss():
     assert report.complexities["fitted"].size == 4000
     assert sum(report.by_layer.values()) == pytest.approx(report.complexities["linearized"].value)
     assert report.examples_needed(report.estimated_gap / 2) == pytest.approx(16_000, abs=1)
-    assert "Not as far as the search found" in str(report)
+    assert report.findings["memorization"].startswith("No: ")
+    assert 0.5 < report.memorization.share < 0.6
 
 
 def test_a_large_model_is_reported_to_memorize():
@@ -78,8 +79,10 @@ def test_validation_data_sorted_by_class_gives_what_shuffled_data_gives():
 
 
 def test_the_callback_and_the_report_have_the_same_tags():
-    trainer, module = projects.fit([callback := RademacherCallback()], max_epochs=1)
-    report = generalization_report(module, *projects.loaders(), start=callback.state_dict()["start"])
+    trainer, module = projects.fit([callback := RademacherCallback({"linearized": LinearizedClass})], max_epochs=1)
+    report = generalization_report(
+        module, *projects.loaders(), start=callback.state_dict()["start"], classes={"linearized": LinearizedClass}
+    )
     scalars = projects.logged(trainer)
     assert set(report.scalars()) == set(scalars) - {"val_loss"}
     assert report.scalars()["risk/train"] == pytest.approx(scalars["risk/train"])

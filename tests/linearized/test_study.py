@@ -22,7 +22,7 @@ def points():
 
 def test_the_study_measures_the_bound_that_users_get(points, monkeypatch):
     found = LinearizedComplexity(0.1, 0.0, [0.2], {}, None, 0.0)  # the same for both, which draw different signs
-    for module in ("benchmarks.study.measuring", "rademacher_torch.functional.estimates"):
+    for module in ("benchmarks.study.measuring", "rademacher_torch.estimators.linearized"):
         monkeypatch.setattr(f"{module}.linearized_complexity", lambda *_, **__: found)
     point, classes = points[-1], {"linearized": LinearizedClass}
     report = generalization_report(point.model, point.data.train, point.data.val, start=point.start, classes=classes)

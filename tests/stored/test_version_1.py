@@ -45,8 +45,8 @@ def test_a_checkpoint_with_an_unfinished_fit_resumes_with_its_start_and_its_spen
     callback = resume(UNFINISHED, epochs=5)
 
     projects.assert_identical(callback.state_dict()["start"], stored["start"])
-    # Four checks took all but a fifth of delta, and the scheduler lowered the rate at one of four decisions.
-    largest_share = 1 / 5 / (math.comb(4, 1) * 2 * 3)
+    # Four checks took all but a fifth of delta, and the scheduler lowered the rate at one of three decisions.
+    largest_share = 1 / 5 / (math.comb(3, 1) * 2 * 3)
     paid = callback.report.bounds["certified/holdout_error"].details["ln(candidates)"]
     assert -math.log(largest_share) < paid < -math.log(largest_share / 10)
 

@@ -1,0 +1,72 @@
+"""`train_and_certify`: a certificate for a model that was trained on all the data, with no validation set."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+
+from rademacher_torch.arguments import check_delta
+from rademacher_torch.certificates import conditions
+from rademacher_torch.certificates.rounding import RoundedBound, round_and_certify
+from rademacher_torch.data.batches import select_rows
+from rademacher_torch.data.examples import Indices
+from rademacher_torch.data.reading import Data, from_batch
+from rademacher_torch.runtime.adapters import Predict
+from rademacher_torch.runtime.random_state import seeded
+
+_UNTOUCHED = "Before this call the model had not seen the examples, and train used only those that it was given."
+
+
+def train_and_certify(
+    model: nn.Module,
+    data: Data,
+    train: Callable[[Any, Any], object],
+    *,
+    first_share: float = 1 / 3,
+    delta: float = 0.05,
+    predict: Predict | None = None,
+    steps: int | None = None,
+    rows_recur: bool = False,
+    seed: int = 0,
+    progress: bool = True,
+) -> RoundedBound:
+    """Trains ``model`` on a random part of ``data``, then on all of it, and certifies a rounded copy, ``.model``.
+
+    The first stage gives a start that has not seen the other rows. Only what the second stage adds to it is counted
+    in bits, and the error is measured on those other rows. A row that repeats one of the first part counts as wrong.
+
+    Args:
+        data: A pair ``(x, y)`` or a map-style Dataset.
+        train: ``train(model, part)`` trains in place on ``part``: a pair of tensors or a Dataset, as ``data`` is.
+        first_share: Of the rows, for the first stage.
+        seed: Of the split.
+        steps, predict, rows_recur, progress: As for ``certify_rounded``.
+    """
+    delta = check_delta(delta)
+    if isinstance(data, (DataLoader, IterableDataset)):
+        raise TypeError("train_and_certify splits the data itself. Pass a pair (x, y) or a map-style Dataset.")
+    if not isinstance(data, Dataset):
+        examples = from_batch(data)
+        data = next(examples.batches(len(examples)))
+    n = len(data) if isinstance(data, Dataset) else len(examples)  # type: ignore[arg-type]
+    first_count = round(first_share * n)
+    if not 0 < first_count < n:
+        raise ValueError(f"first_share = {first_share} must leave some of the {n} examples on each side.")
+    first_rows, other_rows = np.split(torch.randperm(n, generator=seeded(seed)).numpy(), [first_count])
+
+    train(model, _part(data, first_rows))
+    start = copy.deepcopy(model.state_dict())
+    train(model, data)
+    options = conditions.Options(predict, rows_recur, seen=_part(data, first_rows))
+    bound = round_and_certify(model, _part(data, other_rows), start, delta, options, steps, progress, is_exact=True)
+    assumptions = (_UNTOUCHED if each == conditions.INDEPENDENT_START else each for each in bound.assumptions)
+    return replace(bound, assumptions=tuple(assumptions))
+
+
+def _part(data: Data, rows: Indices) -> Data:
+    return Subset(data, rows.tolist()) if isinstance(data, Dataset) else select_rows(data, torch.from_numpy(rows))

@@ -1,0 +1,1 @@
+"""Estimates of the complexity, one in each file. ``registry`` lists them."""

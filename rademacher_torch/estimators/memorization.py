@@ -1,0 +1,136 @@
+"""Whether the architecture, with free weights, can fit random labels of the task's own kind on its training set."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rademacher_torch.bounds import LOSS_CEILING
+from rademacher_torch.classes.model import ModelClass
+from rademacher_torch.context import EvaluationContext
+from rademacher_torch.data.kept import KeptSample
+from rademacher_torch.estimators.protocol import Estimator, EstimatorResult
+from rademacher_torch.estimators.searching import STEPS_TO_THE_CEILING, run_search, search_work
+from rademacher_torch.fitting.objectives import Labels, Objective, Phase
+from rademacher_torch.fitting.planning import plan_for_loss
+from rademacher_torch.fitting.problem import Plan
+from rademacher_torch.fitting.search import MEMORIZED, Search
+from rademacher_torch.functional.curve import sample_sizes
+from rademacher_torch.losses import MarginLoss
+from rademacher_torch.results import Memorization, Scalar
+from rademacher_torch.runtime.budget import Budget
+from rademacher_torch.runtime.random_state import derive_seed, seeded
+from rademacher_torch.runtime.weights import trainable
+from rademacher_torch.signs import draw_signs
+from rademacher_torch.targets import IGNORED
+
+_SHARE = 0.7  # of what is left at the end
+_DESCRIPTION = "The most training examples on which the architecture, with free weights, fitted 99% of random labels."
+
+
+class MemorizationEstimator(Estimator):
+    """Asks once, at the end: on all examples if the budget allows it, else on the largest sample that it does."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(seed)
+        self._answer: Memorization | None = None
+        self._memorized = 0
+
+    def estimate(self, function_class: ModelClass, context: EvaluationContext, budget: Budget) -> EstimatorResult:
+        if context.train is None or not context.is_final or not trainable(context.full_precision.model):
+            return EstimatorResult()
+        if self._answer is None or self._answer.n != context.train.n:
+            self._answer = self._ask(context, budget)
+        scalars = {}
+        if self._answer.memorized:
+            scalars["rademacher/memorized"] = Scalar(self._answer.memorized, _DESCRIPTION)
+        return EstimatorResult(memorization=self._answer, scalars=scalars)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"memorized": self._memorized}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._memorized = state["memorized"]
+
+    def _ask(self, context: EvaluationContext, budget: Budget) -> Memorization:
+        assert context.train is not None
+        n = context.train.n
+        work = _SHARE * budget.balance
+        replica = context.full_precision
+        radii = ModelClass(replica.model).radii
+        plan = plan_for_loss(replica, context.task.loss, radii, context.val.examples, context.cost)
+        unfinished: tuple[float, int] | None = None
+        for size in reversed(sample_sizes(len(context.val_batches[0]), n)):
+            if size <= self._memorized:
+                break
+            if search_work(replica, plan, size, STEPS_TO_THE_CEILING) > work:
+                continue
+            sample = context.train.sample(size)
+            search, fitted = self._fit(context, plan, sample, work, budget)
+            work -= search.work
+            budget.spend(search.work)
+            if fitted >= MEMORIZED:
+                self._memorized = len(sample)
+                break
+            if search.converged:  # no larger sample can be memorized either
+                return Memorization(n, min(self._memorized, n), fitted, len(sample), is_settled=True)
+            unfinished = unfinished or (fitted, len(sample))
+        memorized = min(self._memorized, n)
+        if memorized == n:
+            return Memorization(n, n, None, None, is_settled=True)
+        share, tried = unfinished or (None, None)
+        return Memorization(n, memorized, share, tried, is_settled=False)
+
+    def _fit(
+        self, context: EvaluationContext, plan: Plan, sample: KeptSample, work: float, budget: Budget
+    ) -> tuple[Search, float]:
+        """The search, and the share of the labels that it fitted."""
+        replica = context.full_precision
+        ball = ModelClass(replica.model).ball(replica)
+        generator = seeded(self.seed, len(sample))
+        classes = context.task.classes or 0
+        loss = context.task.loss
+        is_plain = context.has_one_label_each and isinstance(loss, MarginLoss) and loss.from_logits
+        if not is_plain:
+            plan = replace(plan, objective=_RandomTargets(plan.objective, classes, generator))
+            noise = -torch.ones(1, len(sample))
+        elif classes > 2:
+            plan = replace(plan, objective=Labels(classes))
+            noise = torch.randint(classes, (1, len(sample)), generator=generator)
+        else:
+            plan = replace(plan, objective=Labels(classes))
+            noise = draw_signs(1, len(sample), generator)
+
+        seed = derive_seed(self.seed, len(sample))
+        search = run_search(
+            replica, plan, ball, sample.examples, lambda _: noise, seed, work, context.ranks, budget.show_progress
+        )
+        gain = float(search.gains.mean())
+        if is_plain:
+            return search, (gain * (classes - 1) + 1) / classes
+        return search, gain / LOSS_CEILING
+
+
+class _RandomTargets(Objective):
+    """Minimises a loss on random labels at every position, or on the targets of other examples."""
+
+    def __init__(self, objective: Objective, classes: int, generator: torch.Generator) -> None:
+        self._objective = objective
+        self._classes = classes
+        self._generator = generator
+
+    def prepare(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        prepared = self._objective.prepare(outputs, targets)
+        if prepared.is_floating_point() or not self._classes:
+            return prepared.index_select(
+                0, torch.randperm(len(prepared), generator=self._generator).to(prepared.device)
+            )
+        labels = torch.randint(self._classes, prepared.shape, generator=self._generator).to(prepared.device)
+        return torch.where(prepared == IGNORED, prepared, labels)
+
+    def values(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self._objective.values(outputs, targets)
+
+    def surrogate(self, outputs: Tensor, targets: Tensor, noise: Tensor, phase: Phase) -> Tensor:
+        return self._objective.surrogate(outputs, targets, noise, phase)
