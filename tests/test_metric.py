@@ -72,3 +72,28 @@ def test_logged_by_the_module_that_it_measures():
     assert projects.logged(trainer)["complexity"] == 1
     assert trainer.validate(module, projects.loaders()[1], verbose=False) == [{"complexity": 1}]
     assert isinstance(copy.deepcopy(module), L.LightningModule)
+
+
+def test_a_ball_around_the_start_follows_the_model():
+    model, x, signs = nn.Linear(5, 1, bias=False), torch.randn(30, 5), torch.randint(2, (4, 30)) * 2 - 1
+    start = {"weight": torch.zeros(1, 5)}
+    nn.init.zeros_(model.weight)
+    metric = RademacherComplexity(ModelClass.around(model, start, outputs="scores"))
+    assert float(metric(x, signs=signs)) == 0
+    nn.init.ones_(model.weight)
+    expected = rademacher_complexity(LinearClass(5**0.5), x, signs=signs).value
+    assert float(metric(x, signs=signs)) == pytest.approx(expected, rel=0.01)
+
+
+def test_predictions_in_place_of_inputs():
+    model = nn.Linear(5, 3)
+    with pytest.raises(ValueError, match="inputs and not its predictions"):
+        RademacherComplexity(model).update(model(torch.randn(8, 5)), torch.randint(3, (8,)))
+
+
+def test_an_unconverged_fit_is_no_plain_number():
+    metric = RademacherComplexity(ModelClass(nn.Linear(2, 1), effort=1e-6))
+    metric.update(torch.randn(400, 2))
+    with pytest.warns(UserWarning, match="had not converged"):
+        assert metric.compute().isnan()
+    assert not metric.estimate().converged

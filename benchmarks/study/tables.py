@@ -10,7 +10,7 @@ from benchmarks.study.forecast import Outcome
 from benchmarks.study.measuring import Row
 
 
-def _table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
+def table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in (header, ["---"] * len(header), *lines))
 
 
@@ -49,7 +49,7 @@ def by_family(rows: list[Row]) -> str:
         "**held out**": [row for row in rows if row.held_out],
     }
     header = ["family", "checkpoints", "median gap", "misses", "below 1", "median ratio", "least ratio", "tau"]
-    return _table(header, (line(name, group) for name, group in (groups | _families(rows)).items() if group))
+    return table(header, (line(name, group) for name, group in (groups | _families(rows)).items() if group))
 
 
 def by_gap(rows: list[Row]) -> str:
@@ -57,7 +57,7 @@ def by_gap(rows: list[Row]) -> str:
     for name, low, high in (("below 0.01", -1, 0.01), ("0.01 to 0.1", 0.01, 0.1), ("0.1 or more", 0.1, 1)):
         ratios = [_ratio(row) for row in rows if low <= row.gap < high]
         lines.append([name, len(ratios), f"{median(ratios):.2f}"])
-    return _table(["true gap", "checkpoints", "median ratio"], lines)
+    return table(["true gap", "checkpoints", "median ratio"], lines)
 
 
 def rankings(rows: list[Row]) -> str:
@@ -76,7 +76,7 @@ def rankings(rows: list[Row]) -> str:
         *map(with_scaled, rows[0].usual),
         [*line("validation loss minus training loss", lambda row: row.val_loss - row.train_loss), "", ""],
     ]
-    return _table(header, lines)
+    return table(header, lines)
 
 
 def stress(rows: list[Row]) -> str:
@@ -84,7 +84,7 @@ def stress(rows: list[Row]) -> str:
     for name, group in _families(rows).items():
         ratios = ", ".join("ceiling" if row.failure else f"{_ratio(row):.2f}" for row in group)
         lines.append([name, ", ".join(f"{row.gap:.3f}" for row in group), ratios, _misses(group)])
-    return _table(["run", "gaps", "ratios", "misses"], [*lines, [f"**all {len(rows)}**", "", "", _misses(rows)]])
+    return table(["run", "gaps", "ratios", "misses"], [*lines, [f"**all {len(rows)}**", "", "", _misses(rows)]])
 
 
 def forecasts(outcomes: list[Outcome]) -> str:
@@ -103,4 +103,4 @@ def forecasts(outcomes: list[Outcome]) -> str:
             ]
         )
     header = ["target", "forecast", "training", "new estimate / target", "new gap / old gap", "gap within target"]
-    return _table(header, lines)
+    return table(header, lines)

@@ -2,7 +2,7 @@
 
 import copy
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,23 +46,31 @@ def checkpoints(
         yield Checkpoint(family, recipe, epoch, copy.deepcopy(model).eval(), states[0], data)
 
 
-def _optimizer(model: nn.Module, family: Family, name: str) -> torch.optim.Optimizer:
+def make_optimizer(model: nn.Module, family: Family, name: str) -> torch.optim.Optimizer:
     if name == "sgd":
         return torch.optim.SGD(model.parameters(), family.sgd_rate, momentum=0.9, weight_decay=family.sgd_decay)
     decay = {"adam": 0.0, "adamw": 0.05}[name]
     return torch.optim.AdamW(model.parameters(), family.adam_rate, weight_decay=decay, fused=True)
 
 
-def _train(model: nn.Module, family: Family, recipe: Recipe, data: Pair, epochs: tuple[int, ...]) -> dict[int, State]:
+def train_epoch(model: nn.Module, family: Family, optimizer: torch.optim.Optimizer, batches: Iterable[Pair]) -> None:
+    for x, y in batches:
+        objective = family.objective or (F.mse_loss if y.is_floating_point() else F.cross_entropy)
+        optimizer.zero_grad()
+        objective(model(x), y).mean().backward()
+        optimizer.step()
+
+
+def shuffled_batches(data: Pair) -> list[Pair]:
     x, y = data
-    optimizer = _optimizer(model, family, recipe.optimizer)
-    objective = family.objective or (F.mse_loss if y.is_floating_point() else F.cross_entropy)
+    return [(x[rows], y[rows]) for rows in torch.randperm(len(x)).split(BATCH_SIZE)]
+
+
+def _train(model: nn.Module, family: Family, recipe: Recipe, data: Pair, epochs: tuple[int, ...]) -> dict[int, State]:
+    optimizer = make_optimizer(model, family, recipe.optimizer)
     states = {0: copy.deepcopy(model.state_dict())}
     for epoch in range(1, max(epochs) + 1):
-        for rows in torch.randperm(len(x)).split(BATCH_SIZE):
-            optimizer.zero_grad()
-            objective(model(x[rows]), y[rows]).mean().backward()
-            optimizer.step()
+        train_epoch(model, family, optimizer, shuffled_batches(data))
         if epoch in epochs:
             states[epoch] = copy.deepcopy(model.state_dict())
     return states

@@ -26,6 +26,7 @@ from rademacher_torch.runtime.task import Task
 from rademacher_torch.runtime.weights import Weights, check_finite_weights, named_tensors, weights_checksum
 
 MOST_DEFAULT_STEPS = 4000
+_SHARE_OF_A_TRAINED_START = 0.9
 _OF_THE_COPY = "It certifies the rounded copy in `.model`, not the original."
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -66,7 +67,7 @@ def certify_rounded(
     """
     conditions.checked_start(model, start, start_independent)
     options = conditions.Options(predict, rows_recur)
-    return round_and_certify(model, data, start, check_delta(delta), options, steps, progress, is_exact=False)
+    return round_and_certify(model, data, start, check_delta(delta), options, steps, progress, is_trained_start=False)
 
 
 def round_and_certify(
@@ -77,9 +78,9 @@ def round_and_certify(
     options: conditions.Options,
     steps: int | None,
     progress: bool,
-    is_exact: bool,
+    is_trained_start: bool,
 ) -> RoundedBound:
-    """For an independent ``start``. With ``is_exact``, one label for each example gets the binomial tail."""
+    """For an independent ``start``. One that was trained is a strong candidate itself, and gets most of delta."""
     with isolated():
         replica = ModelReplica(model, options.predict).in_full_precision()
         check_finite_weights(replica.model)
@@ -89,7 +90,7 @@ def round_and_certify(
         examples = sample.examples
         steps = min(len(examples), MOST_DEFAULT_STEPS) if steps is None else check_count("steps", steps, 0)
         hidden_bits = bits_of(unverified_tensors(replica, next(examples[:2].batches()), start))
-        judge = _Judge(replica, sample, initial, delta, hidden_bits, is_exact)
+        judge = _Judge(replica, sample, initial, delta, hidden_bits, is_trained_start)
         if not changed & judge.shapes.keys():
             raise ValueError(
                 "No certificate: every weight equals the start, as if it had been copied after training. Pass the "
@@ -113,8 +114,10 @@ def round_and_certify(
             weight.requires_grad_(flag)
     error, gap = bound.terms.values()
     theorem = "Finite class, by code length: kl(Lhat, L) <= (bits ln 2 + ln(1/delta)) / n"
-    if is_exact and not judge.has_positions:
-        theorem = "Finite class, by code length: the exact binomial tail at delta / 2^bits"
+    if is_trained_start and not judge.has_positions:
+        theorem = "Finite class, by code length: the exact binomial tail"
+    if is_trained_start:
+        theorem += ", with 0.9 delta for the start, and 0.1 delta / 2^bits for any other model"
     own_assumptions = (conditions.INDEPENDENT_START, conditions.COMPLETE_STATE)
     return RoundedBound(
         terms={"training error of the rounded model": error, "bits and confidence": gap},
@@ -145,7 +148,7 @@ class _Judge:
         start: Weights,
         delta: float,
         hidden_bits: int,
-        is_exact: bool,
+        is_trained_start: bool,
     ) -> None:
         self.shapes = {name: weight.shape for name, weight in replica.model.named_parameters()}
         self.has_positions = False
@@ -154,7 +157,7 @@ class _Judge:
         self._start = start
         self._delta = delta
         self._hidden_bits = hidden_bits
-        self._is_exact = is_exact
+        self._is_trained_start = is_trained_start
         self._bounds: dict[str, Bound] = {}
 
     def consider(self, proposal: Proposal) -> float:
@@ -164,7 +167,7 @@ class _Judge:
             message = encode(proposal, self.shapes)
             if message not in self._bounds and self._could_win(len(message)):
                 self.load(message)
-                self._bounds[message] = self._bound(*self.error_rate(), len(message))
+                self._bounds[message] = self._bound(*self.error_rate(), len(message), is_start=not signs)
         return self.best()[1].value
 
     def best(self) -> tuple[str, Bound]:
@@ -203,9 +206,13 @@ class _Judge:
         best = self.best()[1]
         return self._bound(0.0, best.n, bits).value < best.value
 
-    def _bound(self, error: float, n: int, bits: int) -> Bound:
+    def _bound(self, error: float, n: int, bits: float, is_start: bool = False) -> Bound:
+        if self._is_trained_start:
+            bits = (
+                -math.log2(_SHARE_OF_A_TRAINED_START) if is_start else bits - math.log2(1 - _SHARE_OF_A_TRAINED_START)
+            )
         bits += self._hidden_bits
-        if self._is_exact and not self.has_positions:
+        if self._is_trained_start and not self.has_positions:
             return holdout_error_bound(error_count(error, n), n, self._delta, bits * math.log(2))
         return finite_class_bound(error, n, bits=bits, delta=self._delta, method="kl")
 

@@ -63,7 +63,9 @@ def train_and_certify(
     start = copy.deepcopy(model.state_dict())
     train(model, data)
     options = conditions.Options(predict, rows_recur, seen=_part(data, first_rows))
-    bound = round_and_certify(model, _part(data, other_rows), start, delta, options, steps, progress, is_exact=True)
+    bound = round_and_certify(
+        model, _part(data, other_rows), start, delta, options, steps, progress, is_trained_start=True
+    )
     assumptions = (_UNTOUCHED if each == conditions.INDEPENDENT_START else each for each in bound.assumptions)
     return replace(bound, assumptions=tuple(assumptions))
 

@@ -113,10 +113,10 @@ class OptimizerClass:
             log.assume_steps(log.steps_in_state() if self._trainer is None else self._trainer.global_step)
 
     def _signs(self, sample: KeptSample) -> Signs:
-        return Signs.of(sample.fingerprints, 0, _PLUS_SHARE, has_random_labels=False)
+        return Signs.of(sample.fingerprints, 0, _PLUS_SHARE, random_share=0.0)
 
     def _all_plus(self, sample: KeptSample) -> Signs:
-        return Signs.of(sample.fingerprints, 0, 1.0, has_random_labels=False)
+        return Signs.of(sample.fingerprints, 0, 1.0, random_share=0.0)
 
     def _catch_up(self, fit: OptimizerFit, size: int) -> None:
         """The first batch of a round trains on all the examples of earlier ones."""

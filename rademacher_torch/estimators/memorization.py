@@ -25,12 +25,13 @@ from rademacher_torch.runtime.weights import trainable
 from rademacher_torch.signs import draw_signs
 from rademacher_torch.targets import IGNORED
 
-_SHARE = 0.7  # of what is left at the end
+_SHARE = 0.8  # of what is left at the end
+_STEPS_FOR_ALL = 100  # that the budget must cover, for all examples to be tried before any smaller sample
 _DESCRIPTION = "The most training examples on which the architecture, with free weights, fitted 99% of random labels."
 
 
 class MemorizationEstimator(Estimator):
-    """Asks once, at the end: on all examples if the budget allows it, else on the largest sample that it does."""
+    """Asks once, at the end: on all examples if the budget allows it, else on growing samples."""
 
     def __init__(self, seed: int) -> None:
         super().__init__(seed)
@@ -61,10 +62,11 @@ class MemorizationEstimator(Estimator):
         radii = ModelClass(replica.model).radii
         plan = plan_for_loss(replica, context.task.loss, radii, context.val.examples, context.cost)
         unfinished: tuple[float, int] | None = None
-        for size in reversed(sample_sizes(len(context.val_batches[0]), n)):
-            if size <= self._memorized:
-                break
-            if search_work(replica, plan, size, STEPS_TO_THE_CEILING) > work:
+        sizes = [size for size in sample_sizes(len(context.val_batches[0]), n) if size > self._memorized]
+        if sizes and search_work(replica, plan, n, _STEPS_FOR_ALL) <= work:
+            sizes = [n, *sizes[:-1]]
+        for size in sizes:
+            if size <= self._memorized or search_work(replica, plan, size, STEPS_TO_THE_CEILING) > work:
                 continue
             sample = context.train.sample(size)
             search, fitted = self._fit(context, plan, sample, work, budget)
@@ -72,10 +74,10 @@ class MemorizationEstimator(Estimator):
             budget.spend(search.work)
             if fitted >= MEMORIZED:
                 self._memorized = len(sample)
-                break
-            if search.converged:  # no larger sample can be memorized either
+            elif search.converged:  # no larger sample can be memorized either
                 return Memorization(n, min(self._memorized, n), fitted, len(sample), is_settled=True)
-            unfinished = unfinished or (fitted, len(sample))
+            else:
+                unfinished = unfinished or (fitted, len(sample))
         memorized = min(self._memorized, n)
         if memorized == n:
             return Memorization(n, n, None, None, is_settled=True)

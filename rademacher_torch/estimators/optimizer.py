@@ -19,7 +19,7 @@ from rademacher_torch.data.kept import KeptSample
 from rademacher_torch.estimators import bounding
 from rademacher_torch.estimators.protocol import Estimator, EstimatorResult
 from rademacher_torch.fitting.criterion import Criterion
-from rademacher_torch.fitting.optimizer_fit import RANDOM_LABEL_SHARE, OptimizerFit, Signs, Values, advantage, uniform
+from rademacher_torch.fitting.optimizer_fit import OptimizerFit, Signs, Values, advantage, uniform
 from rademacher_torch.fitting.shadow_optimizer import UnfollowableError
 from rademacher_torch.results import Estimate, Scalar
 from rademacher_torch.runtime.budget import Budget
@@ -30,6 +30,9 @@ from rademacher_torch.runtime.training_log import Progress, TrainingLog
 _SHARE = 0.85  # of the income; the training loss takes the rest
 _FEWEST_ROWS = 64
 _FEWEST_OF_A_SIGN = 2
+# More random labels would act as label smoothing on the replica, which real training with a few does not undergo.
+_RANDOM_LABEL_SHARE = 0.1
+_MOST_RANDOM_LABELS = 128
 _LAYER_ROWS = 256
 _SUBSAMPLE = 100  # a stream of random numbers
 
@@ -71,7 +74,7 @@ class OptimizerEstimator(Estimator):
         epochs = rows / context.train.n if done.steps else 0.0
         sample = self._sample(context, budget, epochs)
         work = self._work(context, len(sample), epochs)
-        if work > budget.balance:
+        if work > max(budget.balance, budget.income):
             return EstimatorResult(reason=_DEFERRED)
         budget.spend(work)
         try:
@@ -103,7 +106,7 @@ class OptimizerEstimator(Estimator):
         assert context.train is not None
         batch_size = context.train.batch_size
         trained = min(rows / 2, context.train.expected_n) * (max(1, round(epochs)) if epochs else 0)
-        evaluated = rows * (1 + RANDOM_LABEL_SHARE)
+        evaluated = rows * (1 + _RANDOM_LABEL_SHARE)
         return trained / batch_size * context.cost.replica_step(batch_size) + context.cost.evaluation(round(evaluated))
 
     def _sample(self, context: EvaluationContext, budget: Budget, epochs: float) -> KeptSample:
@@ -111,11 +114,19 @@ class OptimizerEstimator(Estimator):
         val = context.val
         if epochs and context.training is not None:
             checks = max(1.0, epochs / max(context.epochs_since_check, 1e-9))
-            allowed = max(_SHARE * budget.income * checks / min(epochs, 1.0), budget.balance)
+            allowed = _SHARE * budget.income * checks / min(epochs, 1.0)
             affordable = allowed / self._work(context, len(val), epochs)
             self._rate = min(self._rate, max(affordable, _FEWEST_ROWS / len(val)))
         is_labelled = context.held_out.scores_of(val.fingerprints)["targets"] > 0
         return val.select(np.flatnonzero(is_labelled & (uniform(val.fingerprints, self.seed, _SUBSAMPLE) < self._rate)))
+
+    def _signs(self, context: EvaluationContext, sample: KeptSample) -> Signs:
+        assert context.train is not None
+        assert self._criterion is not None
+        # More + examples than training examples would be harder to fit than these were.
+        plus_share = min(0.5, context.train.expected_n / max(len(sample), 1))
+        random_share = min(_RANDOM_LABEL_SHARE, _MOST_RANDOM_LABELS / (plus_share * len(context.val)))
+        return Signs.of(sample.fingerprints, self.seed, plus_share, random_share * self._criterion.has_random_labels)
 
     def _follow(
         self,
@@ -133,9 +144,7 @@ class OptimizerEstimator(Estimator):
         if self._criterion is None or self._criterion.task != context.task:
             batch = next(context.train.sample(context.train.batch_size).examples.batches())
             self._criterion = Criterion.read(context.task, replica, log.step, batch)
-        # More + examples than training examples would be harder to fit than these were.
-        plus_share = min(0.5, context.train.expected_n / max(len(sample), 1))
-        signs = Signs.of(sample.fingerprints, self.seed, plus_share, self._criterion.has_random_labels)
+        signs = self._signs(context, sample)
         if min(signs.is_true_plus.sum(), (~signs.is_plus).sum()) < _FEWEST_OF_A_SIGN:
             return EstimatorResult(reason=_TOO_FEW)
 
@@ -149,7 +158,7 @@ class OptimizerEstimator(Estimator):
                 fit.train(sample, signs, done, rows / n, rows / done.steps, seed)
             fit.renew_statistics(sample, signs)
             after, random_after = fit.losses(sample, signs.seeds)
-            shares = self._shares_by_layer(context, fit, sample, plus_share, budget)
+            shares = self._shares_by_layer(context, fit, sample, signs, budget)
         self._offset = fit.offset
         self._followed = log.progress.copy()
         self._n = n
@@ -162,16 +171,15 @@ class OptimizerEstimator(Estimator):
         return replace(result, scalars=noise_fit, by_layer=by_layer)
 
     def _shares_by_layer(
-        self, context: EvaluationContext, fit: OptimizerFit, sample: KeptSample, plus_share: float, budget: Budget
+        self, context: EvaluationContext, fit: OptimizerFit, sample: KeptSample, signs: Signs, budget: Budget
     ) -> dict[str, float]:
-        assert self._criterion is not None
         if not context.is_final:
             return {}
         affordable = budget.balance / 2 / (context.cost.gradient(1) - context.cost.gradient(0))
         rows = int(min(len(sample), max(_FEWEST_ROWS, min(affordable, _LAYER_ROWS))))
         budget.spend(context.cost.gradient(rows))
         few = sample.select(np.arange(rows))
-        signs = Signs.of(few.fingerprints, self.seed, plus_share, self._criterion.has_random_labels)
+        signs = Signs(signs.is_plus[:rows], signs.is_random[:rows], signs.seeds[:rows])
         if not signs.is_true_plus.any() or signs.is_plus.all():
             return {}
         return context.ranks.gather(fit.shares_by_layer(few, signs))[0]
@@ -184,9 +192,11 @@ class OptimizerEstimator(Estimator):
         gap = max(2 * sum(batches) / len(batches), 0.0)
         _, stderr = advantage(changes, signs.is_true_plus, ~signs.is_plus)
         complexity = Estimate(gap / 2, stderr / 2, LOSS_CEILING, context.train.n, len(changes), "optimizer")
-        # An offset that has gone stale, as under very large steps, harms every example and hides what was fitted.
-        drift = max(float(changes[~signs.is_plus].mean()), 0.0)
-        terms = {"confidence": -float(special.ndtri(context.delta)) * stderr, "drift of the replica": drift}
+        # An offset that has gone stale, as under very large steps, changes every example and hides what was fitted.
+        control = changes[~signs.is_plus]
+        drift = abs(float(control.mean()))
+        stderr_with_drift = math.sqrt(stderr**2 + 3 * control.var(ddof=1) / len(control))  # the mean enters twice
+        terms = {"confidence": -float(special.ndtri(context.delta)) * stderr_with_drift, "drift of the replica": drift}
         if not log.progress.is_whole:
             terms["gap before it was followed"] = self._gap_before(context, gap)
         result = bounding.expected(context, complexity, _NO_THEOREM, terms)

@@ -24,7 +24,6 @@ from rademacher_torch.runtime.training_log import Progress, TrainingLog
 
 Values = npt.NDArray[np.float64]
 
-RANDOM_LABEL_SHARE = 0.2  # of the + examples
 STATISTICS_ROWS = 128  # from which BatchNorm takes new statistics
 _LOSS_SCALE = 1024.0  # keeps gradients in half precision from vanishing
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -51,9 +50,9 @@ class Signs:
     seeds: Fingerprints
 
     @classmethod
-    def of(cls, fingerprints: Fingerprints, seed: int, plus_share: float, has_random_labels: bool) -> "Signs":
+    def of(cls, fingerprints: Fingerprints, seed: int, plus_share: float, random_share: float) -> "Signs":
         is_plus = uniform(fingerprints, seed, _SIGNS) < plus_share
-        is_random = (uniform(fingerprints, seed, _RANDOM_LABELS) < RANDOM_LABEL_SHARE) & has_random_labels
+        is_random = uniform(fingerprints, seed, _RANDOM_LABELS) < random_share
         seeds = scramble(scramble(fingerprints, seed), _LABEL_SEEDS) | np.uint64(1)
         return cls(is_plus, is_random, seeds * is_random)
 

@@ -77,6 +77,7 @@ def private_copy(model: nn.Module, shares_frozen: bool = False) -> nn.Module:
     for original, module in zip(model.modules(), private.modules(), strict=True):
         _detach_from_original(module, memo)
         silence_lightning(module, original)
+    _shadow_class_attributes(private)
     return private
 
 
@@ -160,6 +161,14 @@ def _detach_from_original(module: nn.Module, memo: dict[int, Any]) -> None:
         state["forward"] = module.get_submodule("_orig_mod").__call__
     if isinstance(module, (nn.Embedding, nn.EmbeddingBag)):
         module.sparse = False
+
+
+def _shadow_class_attributes(model: nn.Module) -> None:
+    """A list in the body of a class is shared by its instances, and a step may append to it."""
+    for kind in type(model).__mro__:
+        for name, value in vars(kind).items():
+            if isinstance(value, (list, dict, set)) and not name.startswith("__"):
+                vars(model).setdefault(name, copy.copy(value))
 
 
 def _rebound(hook: Any, memo: dict[int, Any]) -> Any:

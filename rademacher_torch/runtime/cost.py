@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from rademacher_torch.data.batches import size_in_bytes
+from rademacher_torch.data.batches import RowsOf, size_in_bytes
 from rademacher_torch.data.examples import Examples
 from rademacher_torch.runtime.distributed import SINGLE_PROCESS, DistributedContext
 from rademacher_torch.runtime.memory import is_out_of_memory
@@ -49,10 +49,11 @@ class Cost:
     memory: int = MEMORY_BYTES
     least_batch: int = _SMALLEST_FAST_BATCH
     input_bytes: float = 0.0
+    passes_per_example: float = 0.0  # where batches cannot be joined
 
     def forward(self, examples: int) -> float:
         per_example = self.forward_flops + PER_BYTE * self.activation_bytes
-        return examples * per_example + PER_CALL * (self.calls + _LOSS_CALLS)
+        return examples * per_example + (1 + examples * self.passes_per_example) * PER_CALL * (self.calls + _LOSS_CALLS)
 
     def gradient(self, examples: int) -> float:
         """One forward and one backward pass, and an update of every trainable weight."""
@@ -93,6 +94,10 @@ NO_COST = Cost(0.0, 0.0, 1.0, 0, 0)
 def measure_cost(replica: ModelReplica, examples: Examples) -> Cost:
     """A pass may take as many examples as the user's own batches, until it runs out of memory."""
     batch, count = first_batch(examples)
+    is_whole = isinstance(batch, RowsOf)
+    if is_whole:
+        batch = batch.batch
+        count = examples.batch_size
     weights = [p for p in replica.model.parameters() if p.requires_grad]
     stored = {p.untyped_storage().data_ptr() for p in replica.model.parameters()}
     saved: dict[int, int] = {}
@@ -115,7 +120,17 @@ def measure_cost(replica: ModelReplica, examples: Examples) -> Cost:
     memory = max(MEMORY_BYTES, math.ceil(activations * examples.batch_size) + 1)
     least_batch = max(_SMALLEST_FAST_BATCH, examples.batch_size)
     backward_flops = 2 * flops * trained / max(total, 1)
-    return Cost(flops, backward_flops, activations, calls, trained, memory, least_batch, size_in_bytes(batch) / count)
+    return Cost(
+        forward_flops=flops,
+        backward_flops=backward_flops,
+        activation_bytes=activations,
+        calls=calls,
+        weights=trained,
+        memory=memory,
+        least_batch=least_batch,
+        input_bytes=size_in_bytes(batch) / count,
+        passes_per_example=1 / count if is_whole else 0.0,
+    )
 
 
 def within_memory(cost: Cost, attempt: Callable[[Cost], T], ranks: DistributedContext = SINGLE_PROCESS) -> T:

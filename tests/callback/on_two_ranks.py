@@ -1,17 +1,19 @@
 """Run by test_distributed.py in a process of its own: trains on two ranks, and writes what each logged."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, random_split
 
-from rademacher_torch import LinearClass, RademacherCallback, RademacherComplexity
+from rademacher_torch import LinearClass, Monitor, OptimizerClass, RademacherCallback, RademacherComplexity
 from tests.callback import projects
 from tests.callback.projects import BATCH, Plain
 
 TRAIN_SET, VAL_SET = Plain.dataset(101, 1), Plain.dataset(41, 2)  # odd, so that the shards are padded
+QUICK = {"optimizer": OptimizerClass}
 
 
 class OnlyOnRankZero(IterableDataset):
@@ -32,7 +34,7 @@ class WithoutBuffers(Unsynchronised):
 
 
 def fails_on_rank_one(model, batch):
-    if torch.distributed.get_rank() == 1 and len(batch[0]) > 32:
+    if torch.distributed.get_rank() == 1 and model.trainer.global_step > 0:
         raise RuntimeError("only here")
     return model(batch[0]), batch[1]
 
@@ -53,8 +55,36 @@ class Writer(projects.L.Callback):
         torch.save(projects.everything_training_touches(trainer, module), f"{self.name}-{rank}.pt")
 
 
-def run(name, callbacks, val=VAL_SET, shape=Unsynchronised):
-    data = DataLoader(TRAIN_SET, BATCH, shuffle=True), DataLoader(val, BATCH)
+class Shallow(WithoutBuffers):
+    def build(self):
+        return torch.nn.Sequential(torch.nn.Linear(6, 16), torch.nn.ReLU(), torch.nn.Linear(16, 3))
+
+
+def split_by_rank():
+    """As an unseeded ``random_split`` does."""
+    generator = torch.Generator().manual_seed(torch.distributed.get_rank())
+    return random_split(TRAIN_SET, [70, 31], generator=generator)
+
+
+def in_a_plain_loop():
+    projects.L.seed_everything(0, verbose=False)
+    module = Shallow()
+    wrapped = torch.nn.parallel.DistributedDataParallel(module)
+    optimizer = module.configure_optimizers()
+    monitor = Monitor(wrapped, optimizer, checks=2, classes=QUICK)
+    sampler = DistributedSampler(TRAIN_SET)
+    for epoch in range(2):
+        sampler.set_epoch(epoch)
+        for x, y in monitor.watch(DataLoader(TRAIN_SET, BATCH, sampler=sampler)):
+            optimizer.zero_grad()
+            projects.soft_error(wrapped(x), y).mean().backward()
+            optimizer.step()
+        report = monitor.check(DataLoader(VAL_SET, BATCH, sampler=DistributedSampler(VAL_SET, shuffle=False)))
+    Path(f"loop-{torch.distributed.get_rank()}.json").write_text(json.dumps({"logged": report.scalars()}))
+
+
+def run(name, callbacks, val=VAL_SET, shape=Unsynchronised, train=TRAIN_SET):
+    data = DataLoader(train, BATCH, shuffle=True), DataLoader(val, BATCH)
     projects.fit([*callbacks, Writer(name)], shape, data, strategy=sys.argv[1], devices=2)
 
 
@@ -64,3 +94,9 @@ if __name__ == "__main__":
         run("without", [])
         run("idle", [RademacherCallback()], OnlyOnRankZero(), WithoutBuffers)
         run("fault", [RademacherCallback(predict=fails_on_rank_one)])
+        run("shallow", [RademacherCallback(QUICK)], shape=Shallow)
+        in_a_plain_loop()
+        train, val = split_by_rank()
+        run("split", [RademacherCallback({})], val, train=train)
+        torch.distributed.barrier()
+        os._exit(0)  # gloo's threads can abort an interpreter that is shutting down

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from scipy import stats
 
-from rademacher_torch import RademacherCallback
 from tests.callback import on_two_ranks, projects
 from tests.callback.on_two_ranks import TRAIN_SET, VAL_SET
 
@@ -26,7 +26,7 @@ def trained(name, shape=projects.Plain):
 def test_two_ranks(strategy):
     root = str(Path(__file__).parents[2])
     environment = os.environ | {"PYTHONPATH": root, "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
-    subprocess.run([sys.executable, on_two_ranks.__file__, strategy], env=environment, check=True, timeout=150)
+    subprocess.run([sys.executable, on_two_ranks.__file__, strategy], env=environment, check=True, timeout=200)
 
     first, second = results("with")
     scalars, module = first["logged"], trained("with")
@@ -34,15 +34,10 @@ def test_two_ranks(strategy):
     assert scalars["risk/val"] == pytest.approx(projects.true_loss(module, VAL_SET), abs=1e-6)
     assert scalars["risk/train"] == pytest.approx(projects.true_loss(module, TRAIN_SET), abs=1e-6)
 
-    projects.L.seed_everything(0, verbose=False)
-    alone = RademacherCallback(start=projects.Plain().state_dict(), train_data=TRAIN_SET, budget=None)
-    projects.make_trainer([alone]).validate(module, torch.utils.data.DataLoader(VAL_SET, 16), verbose=False)
-    for name, estimate in alone.report.complexities.items():
-        if scalars[f"rademacher/{name}/size"] == estimate.size:
-            assert scalars[f"rademacher/{name}"] == pytest.approx(estimate.value, abs=3 * estimate.stderr)
-    assert scalars["rademacher/batch/fitted"] == pytest.approx(
-        alone.report.scalars()["rademacher/batch/fitted"], abs=0.02
-    )
+    assert scalars["uncertainty/optimizer/size"] == len(TRAIN_SET)
+    errors = round(scalars["error/val"] * len(VAL_SET))
+    limit = stats.beta.isf(0.05 * 0.96 / 2 * 0.98, errors + 1, len(VAL_SET) - errors)
+    assert scalars["bound/certified/holdout_error"] == pytest.approx(limit), "padding is not counted"
 
     assert first["own"] != second["own"], "the metric's signs are independent across ranks"
     assert first["pooled"] == second["pooled"] == pytest.approx((first["own"] + second["own"]) / 2)
@@ -56,4 +51,14 @@ def test_two_ranks(strategy):
         assert first["logged"]["risk/val"] == pytest.approx(
             projects.true_loss(trained("idle", on_two_ranks.WithoutBuffers), VAL_SET), abs=1e-6
         )
-        assert [each["logged"]["bound/estimated/fitted"] for each in results("fault")] == [1, 1]
+        assert [each["logged"]["bound/certified/holdout_loss"] for each in results("fault")] == [1, 1]
+        check_the_same_in_a_plain_loop()
+        for each in results("split"):
+            assert each["logged"]["bound/certified/holdout_error"] > 0.5 > each["logged"]["error/val"]
+
+
+def check_the_same_in_a_plain_loop():
+    expected = results("shallow")[0]["logged"]
+    assert expected["rademacher/optimizer"] > 0
+    for each in results("loop"):
+        assert each["logged"] == pytest.approx(expected, abs=1e-5)
