@@ -63,8 +63,9 @@ class Minibatches:
             self._held[number] = held
 
     def leading(self, examples: int) -> Iterator[Microbatch]:
-        """The passes over the first ``examples`` of the first minibatch. They are the same on every rank."""
-        return self._read(self._parts[0][:examples])
+        """The passes over the first ``examples``. They are the same on every rank."""
+        for part in self._examples[:examples].split(len(self._parts[0])):
+            yield from self._read(part)
 
     def _read(self, examples: Examples) -> Iterator[Microbatch]:
         start = examples.start - self._examples.start

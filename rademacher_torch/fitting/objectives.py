@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rademacher_torch.bounds import LOSS_CEILING
+from rademacher_torch.fitting.margins import TINY, by_class, scale_free_descent, soft_margins
 from rademacher_torch.losses import ClippedSquaredError, Loss, MarginLoss, ZeroOne, per_example
 from rademacher_torch.targets import IGNORED, as_scores, mean_over_positions
 
@@ -16,7 +17,6 @@ _SIGMOID_SLOPE = 0.25  # at zero
 _LARGEST_MARGIN = 3  # as the surrogate sees a typical one, in units of the sharpness
 _LEAST_GUIDANCE = 0.1  # at the start of a cycle, however few examples can be fitted
 _PAST_THE_CLIP = 1.2  # where an error that should be large is pushed to, in units of the largest that counts
-_TINY = 1e-20
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def _unit_scores(scores: Tensor, phase: Phase) -> Tensor:
     """Where only the order of scores counts, their size is set here."""
     if scores.shape[-1] > 1:
         scores = scores - scores.mean(-1, keepdim=True)
-    size = (scores.square().mean((1, 2, 3), keepdim=True) + _TINY).sqrt()
+    size = (scores.square().mean((1, 2, 3), keepdim=True) + TINY).sqrt()
     return scores * (phase.sharpness[..., None, None] / size)
 
 
@@ -127,6 +127,11 @@ class Labels(Objective):
         margins = ZeroOne().margins(scores, noise.long().clamp_min(0)[..., None], soft_rival=True)
         return _smooth_step(-margins, phase)[..., 0]
 
+    def descent(self, outputs: Tensor, targets: Tensor, noise: Tensor, phase: Phase) -> Tensor:
+        labels = noise.long().clamp_min(0)[:, None]
+        descent = scale_free_descent(by_class(outputs), labels, -1.0, 1.0, phase.pull, phase.sharpness)
+        return descent.mT.reshape(outputs.shape)
+
 
 class MarginObjective(Objective):
     """A classification loss. With ``any_scale``, the search treats it as the zero-one loss that it tends to."""
@@ -151,13 +156,32 @@ class MarginObjective(Objective):
             unit = _unit_scores(self._loss.as_logits(scores), phase)
             terms = _smooth_step(signs * ZeroOne().margins(unit, targets, soft_rival=True), phase)
         else:
-            terms = self._at_true_scale(scores, targets, signs, phase)
+            margins = self._loss.margins(scores, targets, self._loss.soft_rival)
+            terms = self._at_true_scale(margins, signs, phase)
         return mean_over_positions(terms, targets != IGNORED)
 
-    def _at_true_scale(self, scores: Tensor, labels: Tensor, signs: Tensor, phase: Phase) -> Tensor:
+    def descent(self, outputs: Tensor, targets: Tensor, noise: Tensor, phase: Phase) -> Tensor:
+        has_soft_margins = self._any_scale or self._loss.soft_rival
+        is_one_prediction = targets.shape[1] == 1
+        if not (has_soft_margins and is_one_prediction and self._loss.from_logits):
+            return super().descent(outputs, targets, noise, phase)
+        scores = by_class(outputs)
+        labels = targets.T[None]
+        counted = labels != IGNORED
+        labels = labels.clamp_min(0)
+        signs = noise[:, None]
+        if self._any_scale:
+            descent = scale_free_descent(scores, labels, signs, counted, phase.pull, phase.sharpness)
+        else:
+            margins, by_scores = soft_margins(scores, labels)
+            terms = self._at_true_scale(margins.requires_grad_(), signs, phase)
+            (by_margins,) = torch.autograd.grad(terms, margins, -counted.to(terms).expand_as(terms))
+            descent = by_scores * by_margins
+        return descent.mT.reshape(outputs.shape)
+
+    def _at_true_scale(self, margins: Tensor, signs: Tensor, phase: Phase) -> Tensor:
         """A sigmoid with the loss's own middle and slope, which gives way to the loss itself along the cycle."""
         loss = self._loss
-        margins = loss.margins(scores, labels, loss.soft_rival)
         wrongness = signs * (margins - loss.halfway) * (loss.lipschitz / _SIGMOID_SLOPE)
         # A large ball saturates the loss at once, and leaves no gradient.
         size = wrongness.detach().square().mean((1, 2), keepdim=True).sqrt()

@@ -1,5 +1,6 @@
 """A model, an objective and a sample, arranged for a fast search."""
 
+import itertools
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -22,6 +23,7 @@ from rademacher_torch.runtime.replica import ModelReplica
 from rademacher_torch.runtime.validators import check_finite
 
 _STUDIED_EXAMPLES = 1024
+_STUDIED_PASSES = 4
 _FROZEN_MEMORY = 4  # times that of a pass, so that it shrinks too when memory runs out
 _SHARPEN = 2.0**12  # a free head is scaled up by this, which turns a classification loss into the error rate
 
@@ -90,9 +92,11 @@ class Problem:
 
     @cached_property
     def studied(self) -> list[Microbatch]:
-        """The examples on which the layers' inputs are studied: one pass, or more where the trunk makes them cheap."""
+        """The examples on which the layers' inputs are studied: a few passes, or more if the trunk runs only once."""
         passes = self.minibatches.leading(_STUDIED_EXAMPLES)
-        return [next(passes)] if self.plan.trunk is None else list(passes)
+        if self.plan.trunk is None:
+            return list(itertools.islice(passes, _STUDIED_PASSES))
+        return list(passes)
 
     @property
     def is_overparameterized(self) -> bool:

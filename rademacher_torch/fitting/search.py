@@ -10,7 +10,7 @@ from torch import Tensor
 
 from rademacher_torch.fitting.objectives import Objective
 from rademacher_torch.fitting.problem import Problem
-from rademacher_torch.fitting.schedule import Cycle, cycle_steps, cycle_work
+from rademacher_torch.fitting.schedule import WARM_UP_CYCLES, Cycle, cycle_steps, cycle_work
 from rademacher_torch.fitting.stacking import Mode, Stack
 from rademacher_torch.fitting.start import SearchStart
 from rademacher_torch.fitting.steps import ProjectedMuon
@@ -24,8 +24,10 @@ _SAME_VALUE = 0.7  # of the plateau
 _STALLS = 5  # in a row make a plateau
 _FEWEST_STEPS = 128  # in the last cycle
 _FEWEST_STEPS_TO_STALL = 32
-_WARM_UP_CYCLES = 3
 _SLOW_GROWTH = 0.25  # doublings of the cycle's length, after a stall
+_LARGEST_FINISHED_GAP = 0.3  # of the ceiling
+_GAP_OF_EQUAL_LENGTH = 0.11  # takes a finishing cycle as long as the last one. The length goes as the gap's root.
+_SHORTEST_FINISH = 0.25  # of the last cycle
 _MOST_STEPS = 2**15
 _MOST_CYCLES = 100
 
@@ -110,7 +112,9 @@ class Search:
                     return
                 if self.work + cycle_work(self._problem, self.progress.level, len(active)) > work:
                     return
+                level = self.progress.level
                 self.run_cycle(active)
+                self._finish(level, work)
 
     def run_cycle(self, active: Tensor) -> None:
         """One cycle for the draws numbered in ``active``."""
@@ -118,10 +122,40 @@ class Search:
         progress = self.progress
         self.work += cycle_work(problem, progress.level, len(active))
         stalled = progress.stalls[active] > 0
-        cycle = Cycle.plan(problem, progress.cycle, progress.level, self._shares()[active], stalled)
-        deltas = {name: delta[active].contiguous() for name, delta in progress.deltas.items()}
+        gain = progress.last_gain / self._objective.ceiling
+        cycle = Cycle.plan(problem, progress.cycle, progress.level, self._shares()[active], stalled, gain)
+        before = self.gains[active]
+        deltas = self._deltas(active)
         self._descend(cycle, deltas, active)
-        self._record(cycle, deltas, active)
+        # At first the best value may belong to a solved head, which is no place to go on from.
+        after = self._keep(deltas, active, even_if_worse=progress.cycle < WARM_UP_CYCLES)
+        self._advance(cycle, active, before, after)
+
+    def _finish(self, level: float, work: float) -> None:
+        """After a cycle at ``level`` that gained more than is left, gentle ones often reach the ceiling sooner."""
+        if self._objective.ceiling == math.inf:
+            return
+        gain = self.progress.last_gain / self._objective.ceiling
+        while True:
+            gaps = 1 - self._shares()
+            is_near = gaps <= min(gain, _LARGEST_FINISHED_GAP)
+            active = (is_near & ~self._is_finished()).nonzero().flatten()
+            if len(active) == 0:
+                return
+            length = math.sqrt(float(gaps[active].max()) / _GAP_OF_EQUAL_LENGTH)
+            own_level = level + math.log2(max(length, _SHORTEST_FINISH))
+            price = cycle_work(self._problem, own_level, len(active))
+            if self.work + price > work:
+                return
+            self.work += price
+            deltas = self._deltas(active)
+            self._descend(Cycle.finishing(self._problem, own_level, len(active)), deltas, active)
+            self._keep(deltas, active, even_if_worse=False)
+            gaps_left = 1 - self._shares()
+            gain = float((gaps - gaps_left)[active].max())
+
+    def _deltas(self, active: Tensor) -> Stack:
+        return {name: delta[active].contiguous() for name, delta in self.progress.deltas.items()}
 
     def _shares(self) -> Tensor:
         return self.gains / self._objective.ceiling
@@ -136,7 +170,7 @@ class Search:
         if not self._problem.own:
             return torch.ones_like(stalls, dtype=torch.bool)
         is_finished = (shares >= self._enough) | ((shares >= MEMORIZED) & (stalls > 0))
-        if self._next_steps() > _FEWEST_STEPS and self.progress.cycle >= _WARM_UP_CYCLES:
+        if self._next_steps() > _FEWEST_STEPS and self.progress.cycle >= WARM_UP_CYCLES:
             is_finished |= stalls >= _STALLS
         return is_finished
 
@@ -162,7 +196,7 @@ class Search:
         mode = self._mode(deltas, active)
         noise = self._noise[active].to(problem.replica.device)
         is_first = self.progress.cycle == 0
-        optimizer = ProjectedMuon(problem.ball, self._start.sizes, mode.bfloat16)
+        optimizer = ProjectedMuon(problem.ball, self._start.sizes, cycle.momentum, mode.bfloat16)
         self._start.whiten(optimizer, deltas, same_weights=is_first)
         if is_first:
             optimizer.recentre(deltas, [layer.weight for layer in self._start.first_layers])
@@ -178,7 +212,7 @@ class Search:
     def _mode(self, deltas: Stack, active: Tensor) -> Mode:
         """A long cycle leaves bfloat16 once the fit is finer than it can resolve."""
         mode = self._problem.fast_mode(len(active))
-        if not mode.bfloat16 or self.progress.cycle < _WARM_UP_CYCLES:
+        if not mode.bfloat16 or self.progress.cycle < WARM_UP_CYCLES:
             return mode
         exact = self.gains[active]
         rough = _gains(self._objective, self._problem.values(deltas, mode), self._noise[active])
@@ -187,21 +221,22 @@ class Search:
             return replace(mode, bfloat16=False)
         return mode
 
-    def _record(self, cycle: Cycle, deltas: Stack, active: Tensor) -> None:
-        """Keeps what a cycle improved, and decides how long the next one is."""
+    def _keep(self, deltas: Stack, active: Tensor, even_if_worse: bool) -> Tensor:
+        """Keeps the values that improved, and the weights to go on from. Returns the gains of ``deltas``."""
         progress = self.progress
         found = self._problem.values(deltas)
-        before = self.gains[active]
-        after = _gains(self._objective, found, self._noise[active])
-        improved = after > before
+        gains = _gains(self._objective, found, self._noise[active])
+        improved = gains > self.gains[active]
         progress.values[active[improved]] = found[improved]
-        progress.last_gain = float((after - before).nan_to_num(0.0, 0.0, 0.0).max().clamp_min(0))
-
-        # At first the best value may belong to a solved head, which is no place to go on from.
-        kept = after.isfinite() if progress.cycle < _WARM_UP_CYCLES else improved
+        kept = gains.isfinite() if even_if_worse else improved
         for name, delta in deltas.items():
             progress.deltas[name] = progress.deltas[name].index_put((active[kept],), delta[kept]).contiguous()
+        return gains
 
+    def _advance(self, cycle: Cycle, active: Tensor, before: Tensor, after: Tensor) -> None:
+        """Decides from a cycle's gains how long the next one is."""
+        progress = self.progress
+        progress.last_gain = float((after - before).nan_to_num(0.0, 0.0, 0.0).max().clamp_min(0))
         old_stalls = progress.stalls[active]
         new_stalls = self._count_stalls(cycle, old_stalls, before, after)
         progress.stalls[active] = new_stalls

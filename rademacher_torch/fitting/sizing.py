@@ -8,10 +8,13 @@ from torch import Tensor
 from rademacher_torch.runtime.cost import PER_BYTE, PER_CALL, Cost
 from rademacher_torch.runtime.weights import Weights
 
-_SMALLEST_MINIBATCH = 512
+_SMALLEST_MINIBATCH = 128
+_USUAL_MINIBATCH = 512
 _LARGEST_MINIBATCH = 4096
 _MOST_MINIBATCHES = 12  # unless they would be too large
+_FEWEST_MINIBATCHES = 3  # unless they would be too small
 _DOMINANCE = 8  # a step's passes should cost this many times its fixed costs
+_LEAST_DOMINANCE = 2
 _LARGEST_STACK = 256
 
 _STATE_BYTES_PER_WEIGHT = 32  # for each draw: eight copies in float32
@@ -51,18 +54,24 @@ def size_steps(cost: Cost, weights: Weights, sample_size: int, pass_size: int) -
     update = sum(_update_flops(weight) for weight in weights.values())
     overhead = PER_CALL * (2 * cost.calls + _CALLS_PER_TENSOR * len(weights) + _SURROGATE_CALLS)
 
-    # A minibatch just large enough that the update is not most of a step.
-    wanted = max(_DOMINANCE * (update + overhead) / per_example, sample_size / _MOST_MINIBATCHES)
-    wanted = min(max(wanted, _SMALLEST_MINIBATCH), _LARGEST_MINIBATCH)
-    minibatches = max(1, round(sample_size / wanted))
-    examples = math.ceil(sample_size / minibatches)
-
+    examples = _minibatch_size(sample_size, break_even=(update + overhead) / per_example)
     work_per_draw = examples * per_example + update + _TRAFFIC_BYTES_PER_WEIGHT * PER_BYTE * cost.weights
     bytes_per_draw = examples * cost.activation_bytes + _STATE_BYTES_PER_WEIGHT * cost.weights
     # Stacking draws shares the overhead, so it gains nothing once that is a small part.
     stack = min(cost.memory / bytes_per_draw, _DOMINANCE * overhead / work_per_draw, _LARGEST_STACK)
     evaluation = sample_size / pass_size * cost.forward(pass_size)
     return StepSize(examples, max(1, int(stack)), overhead, work_per_draw, evaluation)
+
+
+def _minibatch_size(sample_size: int, break_even: float) -> int:
+    """``break_even`` examples cost as much as the rest of a step."""
+    # Just large enough that the update is a small part of a step.
+    size = max(_DOMINANCE * break_even, sample_size / _MOST_MINIBATCHES, _USUAL_MINIBATCH)
+    # But a third of the sample gives nearly as good a gradient as all of it.
+    sufficient = max(sample_size / _FEWEST_MINIBATCHES, _LEAST_DOMINANCE * break_even, _SMALLEST_MINIBATCH)
+    size = min(size, sufficient, _LARGEST_MINIBATCH)
+    minibatches = max(1, round(sample_size / size))
+    return math.ceil(sample_size / minibatches)
 
 
 def _update_flops(weight: Tensor) -> int:

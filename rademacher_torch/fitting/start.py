@@ -54,9 +54,13 @@ class SearchStart:
         if same_weights:
             draws = draws[:1]
         for layer, rows in self._input_rows(draws).items():
-            optimizer.whiten(layer, self._whitener(layer, torch.stack(rows)))
+            # Routing may send a layer other rows in each draw, or none.
+            if len(rows) == len(draws):
+                count = min(map(len, rows))
+                stacked = torch.stack([part[:count] for part in rows])
+                optimizer.whiten(layer, self._whitener(layer, stacked), is_first=False)
         for layer, whitener in self.first_layers.items():
-            optimizer.whiten(layer, whitener)
+            optimizer.whiten(layer, whitener, is_first=True)
         if not self.sizes:
             self.sizes.update(_free_sizes(self.problem.own, self.first_layers))
 
@@ -76,18 +80,26 @@ class SearchStart:
         layers = [layer for layer in self._layers if layer not in self.first_layers]
         if not layers:
             return {}
+        passes = self.problem.studied
+        if self.sizes:  # the layers that change are whitened too often to afford more than a pass
+            passes = passes[:1]
         parts: dict[Layer, list[LayerInputs]] = {}
-        for microbatch in self.problem.studied:
+        for microbatch in passes:
             for layer, inputs in record_inputs(layers, partial(self.problem.run, weights, microbatch)).items():
-                rows = input_rows(layer.module, inputs.tensor, passes=len(self.problem.studied))
-                parts.setdefault(layer, []).append(LayerInputs(rows, inputs.is_fixed))
+                if not inputs.tensor.numel():
+                    continue
+                rows = input_rows(layer.module, inputs.tensor, len(passes))
+                # A subclass may reshape what it gets before it multiplies.
+                if rows.shape[1] == self.problem.own[layer.weight][0].numel():
+                    parts.setdefault(layer, []).append(LayerInputs(rows, inputs.is_fixed))
         return {layer: LayerInputs.join(inputs) for layer, inputs in parts.items()}
 
     def _whitener(self, layer: Layer, rows: Tensor) -> Whitener:
         """A free bias can take up the inputs' mean."""
         ball = self.problem.ball
-        centred = layer.bias is not None and ball.is_free(layer.weight) and ball.is_free(layer.bias)
-        return Whitener(rows, centred)
+        is_free = ball.is_free(layer.weight)
+        has_free_bias = layer.bias is not None and ball.is_free(layer.bias)
+        return Whitener(rows, is_free, centred=is_free and has_free_bias)
 
 
 def _free_sizes(weights: Stack, first_layers: dict[Layer, Whitener]) -> dict[str, float]:

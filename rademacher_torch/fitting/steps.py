@@ -1,18 +1,25 @@
 """The optimiser: momentum steps, whitened and orthogonalised, whose length is a share of the ball's radius."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from rademacher_torch.fitting.stacking import Stack
-from rademacher_torch.fitting.whitening import Layer, Whitener
+from rademacher_torch.fitting.whitening import Layer, OutputWhitener, Whitener
 from rademacher_torch.runtime.weights import Weights
 
-_MOMENTUM = 0.88
-_FREE_RATE = 0.7  # of a ball's rate
-_VECTOR_RATE = 0.3  # of a matrix's rate
+# Step lengths, beside 1 for a matrix in a ball.
+_VECTOR_RATE = 0.3
+_FREE_RATE = 1.1
+_FREE_VECTOR_RATE = 0.045
+
+_LEAST_BOOST = 0.5
+_MOST_BOOST = 4.0
+_MOST_WHITENED_OUTPUTS = 256
+_LARGEST_WHITENED = 2**16  # weights; beyond it, whitening the outputs costs more than it gains
 _INSIDE = 1 - 1e-6  # so that rounding never leaves the ball
 _SURFACE = 0.99  # of the radius
 _SHAKE_RANGE = 2.0
@@ -71,18 +78,25 @@ def orthogonalize(matrix: Tensor) -> Tensor:
 class ProjectedMuon:
     """One cycle's optimiser state. ``sizes`` stand in for the radii of free tensors."""
 
-    def __init__(self, ball: Ball, sizes: dict[str, float], bfloat16: bool) -> None:
+    def __init__(self, ball: Ball, sizes: dict[str, float], momentum: float, bfloat16: bool) -> None:
         self._ball = ball
         self._sizes = sizes
+        self._momentum = momentum
         self._bfloat16 = bfloat16
         self._momenta: Stack = {}
         self._whiteners: dict[str, Whitener] = {}
+        self._output_whiteners: dict[str, OutputWhitener] = defaultdict(OutputWhitener)
         self._centred: dict[str, tuple[str, Tensor]] = {}  # for a weight, its bias and its inputs' mean
+        self._boosts: Stack = {}
 
-    def whiten(self, layer: Layer, whitener: Whitener) -> None:
+    def whiten(self, layer: Layer, whitener: Whitener, is_first: bool) -> None:
+        """A layer ``is_first`` if it sees only the data, whose unit is already in ``sizes``."""
         self._whiteners[layer.weight] = whitener
         if whitener.mean is not None and layer.bias is not None:
             self._centred[layer.weight] = (layer.bias, whitener.mean)
+        if self._ball.is_free(layer.weight) and not is_first:
+            # Small inputs call for long steps, and inputs that have grown for short ones.
+            self._boosts[layer.weight] = whitener.spread.rsqrt().clamp(_LEAST_BOOST, _MOST_BOOST)
 
     def recentre(self, deltas: Stack, weights: list[str]) -> None:
         """Moves these free layers' outputs to zero at their inputs' mean, wherever the data lies."""
@@ -94,9 +108,8 @@ class ProjectedMuon:
         """Leaves saddles, such as weights that are all zero, and shallow optima."""
         generator = torch.Generator().manual_seed(seed)  # the host's, so that every device takes the same path
         for name, delta in deltas.items():
-            jolt = torch.empty(delta.shape, dtype=delta.dtype).uniform_(
-                -_SHAKE_RANGE, _SHAKE_RANGE, generator=generator
-            )
+            jolt = torch.empty(delta.shape, dtype=delta.dtype)
+            jolt.uniform_(-_SHAKE_RANGE, _SHAKE_RANGE, generator=generator)
             per_weight = share * self._length(name, delta) / math.sqrt(delta[0].numel())
             delta.add_(jolt.to(delta.device), alpha=per_weight)
             self._ball.project(name, delta)
@@ -112,8 +125,10 @@ class ProjectedMuon:
             delta = as_matrix(deltas[name])
             if not self._ball.is_free(name):
                 descent = _along_surface(descent, delta, self._ball.radii[name])
-            step = self._direction(name, self._with_momentum(name, descent))
-            step.mul_(rate * self._length(name, deltas[name]) / _norm(step))
+            step = self._direction(name, descent)
+            step.div_(_norm(step)).mul_(rate * self._length(name, deltas[name]))
+            if name in self._boosts:
+                step.mul_(self._boosts[name])
             step.nan_to_num_(0.0, 0.0, 0.0)
             self._ball.project(name, delta.add_(step))
             if name in self._centred:
@@ -122,24 +137,44 @@ class ProjectedMuon:
 
     def _length(self, name: str, delta: Tensor) -> float:
         """The length of a step at rate 1."""
-        rate = 1.0 if delta.dim() > 2 else _VECTOR_RATE
+        is_matrix = delta.dim() > 2
         if self._ball.is_free(name):
-            return _FREE_RATE * rate * self._sizes[name]
-        return rate * self._ball.radii[name]
+            return self._sizes[name] * (_FREE_RATE if is_matrix else _FREE_VECTOR_RATE)
+        return self._ball.radii[name] * (1.0 if is_matrix else _VECTOR_RATE)
 
     def _with_momentum(self, name: str, descent: Tensor) -> Tensor:
-        """Nesterov's."""
-        momentum = descent.add(self._momenta.get(name, 0), alpha=_MOMENTUM)
-        self._momenta[name] = momentum
-        return descent.add(momentum, alpha=_MOMENTUM)
+        """Nesterov's, in float32 or wider."""
+        if name not in self._momenta:
+            self._momenta[name] = torch.zeros_like(descent, dtype=torch.promote_types(descent.dtype, torch.float32))
+        momentum = self._momenta[name]
+        torch.add(descent, momentum, alpha=self._momentum, out=momentum)
+        return descent.add(momentum, alpha=self._momentum)
 
-    def _direction(self, name: str, step: Tensor) -> Tensor:
-        if step.shape[2] == 1:
-            return step
-        whiten = self._whiteners.get(name, lambda same: same)
-        in_bfloat16 = self._bfloat16 and step[0].numel() > _SMALLEST_IN_BFLOAT16
-        with torch.autocast("cpu", torch.bfloat16, enabled=in_bfloat16):
-            return whiten(orthogonalize(whiten(step))).to(step.dtype)
+    def _direction(self, name: str, descent: Tensor) -> Tensor:
+        _, outputs, inputs = descent.shape
+        if inputs == 1:
+            return self._with_momentum(name, descent)
+        if self._bfloat16 and outputs * inputs > _SMALLEST_IN_BFLOAT16:
+            with torch.autocast("cpu", torch.bfloat16):
+                return self._matrix_direction(name, descent).to(descent.dtype)
+        return self._matrix_direction(name, descent)
+
+    def _matrix_direction(self, name: str, descent: Tensor) -> Tensor:
+        """Muon's step, taken where the layer's inputs and outputs are whitened."""
+        whitener = self._whiteners.get(name)
+        if whitener is not None:
+            descent = whitener.whiten_gradient(descent)
+        step = self._with_momentum(name, descent)
+        if self._whitens_outputs(name, *descent.shape[1:]):
+            root = self._output_whiteners[name].root(descent)
+            step = root.mT @ orthogonalize(root @ step)
+        else:
+            step = orthogonalize(step)
+        return step if whitener is None else whitener.step_of_weights(step)
+
+    def _whitens_outputs(self, name: str, outputs: int, inputs: int) -> bool:
+        is_affordable = outputs <= _MOST_WHITENED_OUTPUTS and outputs * inputs <= _LARGEST_WHITENED
+        return outputs > 1 and is_affordable and self._ball.is_free(name)
 
 
 def _along_surface(descent: Tensor, delta: Tensor, radius: float) -> Tensor:

@@ -45,6 +45,18 @@ def test_a_plateau_is_believed_with_fewer_free_weights_or_in_a_ball():
         assert (float(search.gains), search.converged, search.exhausted) == (0, True, False)
 
 
+def test_no_more_work_is_spent_than_was_granted():
+    network = nn.Sequential(nn.Linear(10, 40), nn.ReLU(), nn.Linear(40, 1))
+    start, signs = SearchStart(problem_of(ModelClass(network), torch.randn(300, 10))), random_signs(1, 300)
+    whole = Search(start, signs, seed=0)
+    whole.run(math.inf)
+    assert float(whole.gains) == 1
+    for share in (0.3, 0.6, 0.9, 0.99):
+        search = Search(start, signs, seed=0)
+        search.run(share * whole.work)
+        assert search.work <= share * whole.work
+
+
 def test_a_class_that_interpolates_is_at_its_ceiling_or_unconverged():
     """With a kink at each point, this network takes any values on a line."""
     network = nn.Sequential(nn.Linear(1, 128), nn.ReLU(), nn.Linear(128, 1))

@@ -50,6 +50,20 @@ class Listed(Plain):
         return self.rest(nn.functional.linear(x, *self.listed))
 
 
+class Routed(Plain):
+    """Which examples reach the second layer depends on the weights. None reaches the third."""
+
+    def __init__(self):
+        super().__init__()
+        self.third = nn.Linear(16, 16)
+
+    def forward(self, x):
+        hidden = self.first(x).relu()
+        for layer, is_chosen in ((self.second, hidden[:, 0] > 0), (self.third, hidden[:, 0] < 0)):
+            hidden = hidden.index_put((is_chosen,), layer(hidden[is_chosen]), accumulate=True)
+        return self.head(hidden)
+
+
 @pytest.mark.parametrize(
     ("kind", "vmap"), [(Plain, False), (Plain, True), (Reentrant, False), (NonReentrant, False), (Listed, False)]
 )
@@ -69,7 +83,7 @@ def test_gradients_are_those_at_the_substitute_weights(kind, vmap):
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
-@pytest.mark.parametrize("kind", [Reentrant, NonReentrant, Listed])
+@pytest.mark.parametrize("kind", [Reentrant, NonReentrant, Listed, Routed])
 def test_such_models_memorise(kind):
     estimate = rademacher_complexity(kind(), torch.randn(60, 8), draws=2)
     assert (estimate.value, estimate.converged) == (1.0, True)
