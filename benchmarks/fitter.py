@@ -84,19 +84,21 @@ def against_adam(only: str = "", seconds: float = 60.0) -> None:
         within = [point for point in points if point[0] <= 20 * spent] or points[:1]
         if default.value < CEILING:
             within += minibatch_adam(task, setting, 20 * spent)
-        ratios[workload.held_out] += [theirs / ours] if ours else []
+        if ours is not None:
+            ratios[workload.held_out].append(theirs / ours)
         print(
             f"| {workload.name}{' (held out)' * workload.held_out} | {value:.3f} | {theirs:.3g} | "
             + (f"{ours:.3g} | {theirs / ours:.1f}x" if ours else "not reached | -")
             + f" | {default.value:.3f}{'' if default.converged else '*'} | {spent:.2g} | {best_value(within):.3f} |",
             flush=True,
         )
-    for held_out, found in ratios.items():
+    groups = {"tuned on": ratios[False], "held out": ratios[True], "all": ratios[False] + ratios[True]}
+    for label, found in groups.items():
         if found:
-            print(f"Geometric mean, {'held out' if held_out else 'tuned on'}: {statistics.geometric_mean(found):.1f}x")
+            print(f"Geometric mean, {label}: {statistics.geometric_mean(found):.1f}x")
 
 
-def frozen_trunk(cycles: int = 3) -> None:
+def frozen_trunk(cycles: int = 4) -> None:
     """The same cycles of a search, with the trunk's outputs kept and without. The times include the planning."""
     print("| head on | value without | without, s | value with | with, s | faster | one pass, s |")
     print("|---|---|---|---|---|---|---|")

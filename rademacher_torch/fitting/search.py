@@ -27,7 +27,7 @@ _FEWEST_STEPS_TO_STALL = 32
 _SLOW_GROWTH = 0.25  # doublings of the cycle's length, after a stall
 _LARGEST_FINISHED_GAP = 0.3  # of the ceiling
 _GAP_OF_EQUAL_LENGTH = 0.11  # takes a finishing cycle as long as the last one. The length goes as the gap's root.
-_SHORTEST_FINISH = 0.25  # of the last cycle
+_SHORTEST_FINISH = 0.5  # of the last cycle
 _MOST_STEPS = 2**15
 _MOST_CYCLES = 100
 
