@@ -138,7 +138,7 @@ class Search:
         gain = self.progress.last_gain / self._objective.ceiling
         while True:
             gaps = 1 - self._shares()
-            is_near = gaps <= min(gain, _LARGEST_FINISHED_GAP)
+            is_near = (gaps > 0) & (gaps <= min(gain, _LARGEST_FINISHED_GAP))
             active = (is_near & ~self._is_finished()).nonzero().flatten()
             if len(active) == 0:
                 return

@@ -53,10 +53,12 @@ class Trunk:
 
 
 def find_trunk(replica: ModelReplica, examples: Examples, cost: Cost) -> Trunk | None:
-    """None if nothing can be reused. The parts are tried on a few examples, and those that fail give way to theirs."""
+    """None if nothing can be reused. The parts are tried on a few examples, and split up if they fail."""
     if all(weight.requires_grad for weight in replica.model.parameters()) or not can_intercept():
         return None
     trial = _Trial(replica, examples)
+    if not trial.can_tell:
+        return None
     candidates = _candidates(replica.model)
     while candidates:
         frozen = FrozenOutputs(replica.model, candidates)
@@ -108,6 +110,12 @@ class _Trial:
         self._weights = _disturbed(model.own)
         with torch.no_grad():
             self._expected = tensors(model.one(self._weights, self._batch, Mode()))
+
+    @property
+    def can_tell(self) -> bool:
+        """Outputs that are NaN would hide any difference."""
+        outputs = self._expected[0]
+        return not outputs.isnan().any()
 
     @torch.no_grad()
     def record(self, model: StackedModel) -> None:

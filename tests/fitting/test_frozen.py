@@ -154,6 +154,38 @@ def test_playback_equals_a_plain_pass_under_any_weights(kind):
             nn.init.uniform_(weight, 1, 2)
 
 
+class Encoder(nn.Module):
+    """Its fast path turns padded positions into zeros, which the head then reads."""
+
+    def __init__(self):
+        super().__init__()
+        layer = nn.TransformerEncoderLayer(2, 2, 8, batch_first=True)
+        self.trunk = nn.TransformerEncoder(layer, 1).requires_grad_(False)
+        self.head = nn.Linear(2, 2)
+
+    def forward(self, x):
+        tokens = x.view(-1, 3, 2)
+        padding = torch.tensor([False, False, True]).expand(len(x), 3)
+        return self.head(self.trunk(tokens, src_key_padding_mask=padding).flatten(1)[:, -2:] + tokens[:, 0])
+
+
+def scripted_trunk():
+    return nn.Sequential(torch.jit.script(nn.Linear(6, 6).requires_grad_(False)), nn.Linear(6, 2))
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("build", [Encoder, scripted_trunk])
+def test_fast_paths_and_scripts_give_what_they_give_without_reuse(build):
+    replica, x = ModelReplica(build()), torch.randn(30, 6)
+    examples = from_batch(x)
+    frozen = FrozenOutputs(replica.model, find_trunk(replica, examples, measure_cost(replica, examples)).parts)
+    for _ in range(2):
+        with frozen.reusing("all"):
+            outputs, _ = replica(x)
+        torch.testing.assert_close(outputs, replica(x)[0])
+    assert frozen.nbytes == x.nbytes
+
+
 def rows_computed(model, frozen, keys):
     before = model.counted.rows
     for key in keys:
