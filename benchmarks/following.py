@@ -108,11 +108,11 @@ def shift() -> None:
                     data = splits(family.pool, recipe.n, recipe.noise, recipe.seed)
                     torch.manual_seed(0)
                     shifted = replace(data, val=change(data.val))
-                    for _, model, report in followed(family, recipe, shifted, EPOCHS):
-                        if loss_of(model, family, shifted.val) - loss_of(model, family, data.val) >= NOTABLE_SHIFT:
-                            found.append("shift" in report.findings)
+                    [(_, model, report)] = followed(family, recipe, shifted, EPOCHS[-1:])
+                    if loss_of(model, family, shifted.val) - loss_of(model, family, data.val) >= NOTABLE_SHIFT:
+                        found.append("shift" in report.findings)
             lines.append([name, "held out" if is_held_out else "used in tuning", len(found), sum(found)])
-    print(tables.table(["validation set", "families", "checkpoints where it adds 0.15", "found"], lines))
+    print(tables.table(["validation set", "families", "runs where it adds 0.15", "found in the closing report"], lines))
 
 
 def noise() -> None:

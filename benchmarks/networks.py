@@ -1,8 +1,11 @@
 """Real networks as ordinary LightningModules, with real data. None of them knows about the library."""
 
+import logging
 import os
 import random
-from collections.abc import Callable
+import tempfile
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -237,3 +240,13 @@ REAL = [
         is_augmented=True,
     ),
 ]
+
+
+def fit(module: L.LightningModule, loaders: Sequence[DataLoader], callbacks: list[L.Callback], **settings: Any) -> None:
+    """With TensorBoard, and no progress bar or checkpoints."""
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="lightning")
+    quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "enable_model_summary": False}
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = L.Trainer(callbacks=callbacks, default_root_dir=folder, **{"accelerator": "cpu", **quiet, **settings})
+        trainer.fit(module, *loaders)

@@ -10,7 +10,7 @@ from rademacher_torch.certificates.accountant import ConfidenceAccountant
 from rademacher_torch.data.intake import RowKeys
 from rademacher_torch.data.record import RowRecord
 from rademacher_torch.estimators.protocol import Estimator
-from rademacher_torch.reporting.report import Best, History, Position
+from rademacher_torch.reporting.report import Best, History, Position, Shift
 from rademacher_torch.runtime.budget import Budget
 from rademacher_torch.runtime.start import Start
 from rademacher_torch.runtime.training_log import Progress
@@ -70,6 +70,7 @@ class RunState:
 
     def state_dict(self, model: nn.Module) -> dict[str, Any]:
         best = self.history.best
+        shift = self.history.shift
         estimators = {name: estimator.state_dict() for name, estimator in self.estimators.items()}
         return {
             "version": STATE_VERSION,
@@ -89,6 +90,7 @@ class RunState:
             "rates": self.rates,
             "best": best and [best.name, best.value, best.position.step, best.position.epoch, best.checksum],
             "gap_since": self.history.gap_since,
+            "shift": shift and [shift.epoch, shift.measured, shift.explained, shift.rows],
             "estimators": self.stored_estimators | estimators,
             "batch_steps": dict(self.batch_steps),
         }
@@ -103,7 +105,7 @@ class RunState:
             if state["best"] is not None:
                 name, value, step, epoch, checksum = state["best"]
                 best = Best(name, value, Position(step, epoch), checksum)
-            self.history = History(best, state["gap_since"])
+            self.history = History(best, state["gap_since"], state["shift"] and Shift(*state["shift"]))
             self.budget = Budget(**state["budget"])
             self.batch_steps = dict(state["batch_steps"])
         self.accountant.load_state_dict(state["confidence"])
@@ -180,6 +182,7 @@ def _from_version_1(old: dict[str, Any]) -> dict[str, Any]:
         "rates": None,
         "best": None,
         "gap_since": None,
+        "shift": None,
         "estimators": estimators | {"memorization": {"memorized": memorized}},
         "batch_steps": old["batch_steps"],
         "scalars": old["scalars"],

@@ -101,10 +101,12 @@ class ModelClass:
     @property
     def radii(self) -> dict[str, float]:
         """The radius of each tensor that is trainable now."""
+        return self._radii({} if self._start is None else match_start(self.model, self._start))
+
+    def _radii(self, centre: Weights) -> dict[str, float]:
         names = trainable(self.model)
-        if self._follows and self._start is not None:
+        if self._follows:
             check_finite_weights(self.model)
-            centre = match_start(self.model, self._start)
             return {name: distance_between(weight, centre[name]) for name, weight in names.items()}
         if not isinstance(self._radius, dict):
             radius = math.inf if self._radius is None else self._radius
@@ -122,11 +124,13 @@ class ModelClass:
 
     def ball(self, replica: ModelReplica) -> Ball:
         """The class's weights, on the device and in the type of ``replica``."""
-        radii = self.radii
+        weights = trainable(replica.model)
         start = {} if self._start is None else match_start(self.model, self._start)
+        start = {name: start[name].to(weight) for name, weight in weights.items() if name in start}
+        radii = self._radii(start)
         centre = {
-            name: start[name].to(weight) if name in start and radii[name] < math.inf else weight.new_zeros(())
-            for name, weight in trainable(replica.model).items()
+            name: start[name] if name in start and radii[name] < math.inf else weight.new_zeros(())
+            for name, weight in weights.items()
         }
         return Ball(radii, centre)
 

@@ -113,7 +113,7 @@ class KeptExamples:
         block = block.select(sampled)
         block = replace(block, batch=map_tensors(Tensor.cpu, block.batch))
         if self._size + block.size > self._memory:
-            self.make_room()
+            self.make_room(block.size)
         while self.blocks and self._can_join(self.blocks[-1], block):  # few blocks make reading fast
             last = self.blocks.pop()
             self._size -= last.size
@@ -121,14 +121,14 @@ class KeptExamples:
         self.blocks.append(block)
         self._size += block.size
 
-    def make_room(self) -> None:
+    def make_room(self, needed: int = 0) -> None:
         """Drops older copies and expired rows, then thins the sample until it fits with room to spare."""
         if not self.blocks:
             return
         index = _Index(self.blocks)
         live = index.current(np.flatnonzero(index.rows["clock"] >= self.oldest), self._keeps_repeats)
         bytes_per_row = np.array([block.size / len(block.rows) for block in self.blocks])
-        while bytes_per_row[index.owners[live]].sum() > _FILL * self._memory:
+        while bytes_per_row[index.owners[live]].sum() > min(_FILL * self._memory, self._memory - needed):
             thinned = live[index.priorities[live] <= self._threshold(_THINNING)]
             if not len(thinned):
                 break

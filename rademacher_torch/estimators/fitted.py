@@ -41,7 +41,7 @@ _PAIRED_UP_TO = 1024
 _STACK_FOR_PAIRS = 8
 _ROUNDING = 1e-6
 _BATCHES, _TRAINING = range(2)  # streams of signs
-_NOT_DUE = "It is fitted at growing intervals, and at the end."
+_NOT_DUE = "It is fitted at growing intervals and at the end, as far as the budget reaches."
 
 
 @dataclass(frozen=True)
@@ -95,6 +95,7 @@ class FittedEstimator(Estimator):
     def estimate(self, function_class: ModelClass, context: EvaluationContext, budget: Budget) -> EstimatorResult:
         self._checks += 1
         is_due = context.is_final or budget.is_unlimited or self._checks.bit_count() == 1
+        is_due = is_due and context.cost.gradient(1) * STEPS_TO_THE_CEILING <= budget.balance
         if not (is_due or self._batches or self._samples):
             return self._result(context, _NOT_DUE)
         fitter = _Fitter(function_class, context, budget, self.seed)
@@ -102,7 +103,7 @@ class FittedEstimator(Estimator):
             return bounding.unknown(context, "fitted", outside)
         self._batches = {number: fit for number, fit in self._batches.items() if fitter.holds(fit)}
         self._samples = {size: fit for size, fit in self._samples.items() if fitter.holds(fit)}
-        if not is_due or context.cost.gradient(1) * STEPS_TO_THE_CEILING > budget.balance:
+        if not is_due:
             return self._result(context, _NOT_DUE)
         work = budget.balance if context.is_final else _SHARE_BEFORE_THE_END * budget.balance
         self._fit_samples(fitter, context, work)
@@ -191,7 +192,7 @@ class _Fitter:
         self._ball = function_class.ball(self._replica)
         frozen = [tensor for tensor in named_tensors(self._replica.model).values() if not tensor.requires_grad]
         norms = [torch.linalg.vector_norm(tensor.float()).nan_to_num(0.0, 0.0) for tensor in frozen]
-        self._fixed = context.ranks.gather(float(sum(map(float, norms))))[0]
+        self._fixed = context.ranks.gather(float(sum(torch.stack(norms).tolist() if norms else ())))[0]
 
     @cached_property
     def plan(self) -> Plan:

@@ -74,7 +74,7 @@ class OptimizerEstimator(Estimator):
         epochs = rows / context.train.n if done.steps else 0.0
         sample = self._sample(context, budget, epochs)
         work = self._work(context, len(sample), epochs)
-        if work > max(budget.balance, budget.income):
+        if work > max(budget.balance, budget.income) and not context.is_final:
             return EstimatorResult(reason=_DEFERRED)
         budget.spend(work)
         try:

@@ -243,10 +243,11 @@ class SquaredErrorObjective(AnyLoss):
         self._max_error = loss.max_error
 
     def surrogate(self, outputs: Tensor, targets: Tensor, noise: Tensor, phase: Phase) -> Tensor:
-        errors = outputs - targets.reshape(outputs.shape[1:])
-        errors = errors.reshape(*outputs.shape[:2], -1).abs() / self._max_error
-        losses = errors.square().clamp_max(1).mean(-1)
+        targets = targets.reshape(outputs.shape[1], -1)
+        shares = ~targets.isnan() / (~targets.isnan()).sum(1, keepdim=True).clamp_min(1)  # NaN marks no target
+        errors = (outputs.reshape(*outputs.shape[:2], -1) - targets.nan_to_num()).abs() / self._max_error
+        losses = (errors.square().clamp_max(1) * shares).sum(-1)
         too_small = (_PAST_THE_CLIP - errors).relu()
         too_large = (errors - 1).relu()
-        guide = torch.where(noise[..., None] > 0, too_small, too_large).mean(-1)
+        guide = (torch.where(noise[..., None] > 0, too_small, too_large) * shares).sum(-1)
         return -noise * losses + phase.guidance * guide

@@ -218,7 +218,7 @@ class OptimizerFit:
         for weight in weights:
             weight.grad = None
         own = np.array_split(np.arange(len(sample)), self._ranks.size)[self._ranks.rank]
-        with self._ranks.summing_gradients(weights):
+        with self._ranks.staying_in_step():
             # Rounding leaves a step up to half as large again, which must not end in a pass of one row.
             passes = np.array_split(own, max(1, round(len(own) / self._pass_size)))
             for rows in passes:
@@ -226,9 +226,11 @@ class OptimizerFit:
                     loss = self._criterion.mean(outputs, targets, own_seeds, batch_size)
                     if loss.requires_grad:
                         (loss * (scale * len(outputs) / batch_size)).backward()
-        for gradient in (weight.grad for weight in weights if weight.grad is not None and scale != 1):
-            gradient.div_(scale).nan_to_num_(0.0, 0.0, 0.0)
-        optimizer.step()
+        self._ranks.sum_gradients(weights)
+        with self._ranks.staying_in_step():
+            for gradient in (weight.grad for weight in weights if weight.grad is not None and scale != 1):
+                gradient.div_(scale).nan_to_num_(0.0, 0.0, 0.0)
+            optimizer.step()
 
     @contextmanager
     def _in_training_modes(self) -> Iterator[None]:

@@ -105,7 +105,8 @@ def input_rows(module: nn.Module, inputs: Tensor, passes: int) -> Tensor:
         inputs = _patches(inputs, module.kernel_size)
     rows = inputs.reshape(-1, inputs.shape[-1])
     stride = max(1, passes * len(rows) // _ROWS)
-    return rows[::stride].clone()  # a view would keep all the inputs in memory
+    wide = torch.promote_types(rows.dtype, torch.float32)
+    return rows[::stride].to(wide, copy=True)  # a view would keep all the inputs in memory
 
 
 def _patches(inputs: Tensor, kernel_size: tuple[int, ...]) -> Tensor:

@@ -7,8 +7,8 @@ import numpy as np
 from rademacher_torch.context import EvaluationContext
 from rademacher_torch.estimators.protocol import EstimatorResult
 from rademacher_torch.losses import ClippedSquaredError
-from rademacher_torch.reporting.findings import is_overfitting
-from rademacher_torch.reporting.report import Best, History, Position, Report
+from rademacher_torch.reporting.findings import is_gap_unexplained, is_overfitting
+from rademacher_torch.reporting.report import Best, History, Position, Report, Shift
 from rademacher_torch.results import Bound, Curve
 from rademacher_torch.runtime.task import LOSS_OF_THE_MEAN
 
@@ -32,6 +32,7 @@ def assemble(
         checksum=context.checksum,
         position=position,
         val=context.val_risk,
+        rows=rows.checksum,
         is_test=is_test,
         train=context.train_risk,
         n=None if context.train is None else context.train.n,
@@ -74,7 +75,11 @@ def with_history(report: Report, history: History) -> Report:
         name, bound = report.promise
         if not bound.vacuous and (best is None or best.name != name or bound.value < best.value):
             best = Best(name, bound.value, report.position, report.checksum)
+    # A shift belongs to the data, so it stands even once the model memorizes enough to explain any gap.
+    shift = history.shift if history.shift is not None and history.shift.rows == report.rows else None
+    if report.val is not None and report.train is not None and report.gap_estimate and is_gap_unexplained(report):
+        shift = Shift(report.position.epoch, report.val.loss - report.train.loss, report.gap_estimate[0], report.rows)
     gap_since = None
     if is_overfitting(report):
         gap_since = report.position.epoch if history.gap_since is None else history.gap_since
-    return replace(report, history=History(best, gap_since))
+    return replace(report, history=History(best, gap_since, shift))

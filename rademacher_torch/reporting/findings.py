@@ -54,7 +54,7 @@ def _gap(report: "Report") -> tuple[float, float] | None:
     return report.val.loss - report.train.loss, math.hypot(report.val.stderr, report.train.stderr)
 
 
-def is_shifted(report: "Report") -> bool:
+def is_gap_unexplained(report: "Report") -> bool:
     measured = _gap(report)
     if measured is None or report.gap_estimate is None:
         return False
@@ -67,7 +67,7 @@ def is_overfitting(report: "Report") -> bool:
     measured = _gap(report)
     if measured is None or report.train is None:
         return False
-    gap, stderr = report.gap_estimate if is_shifted(report) and report.gap_estimate else measured
+    gap, stderr = report.gap_estimate if is_gap_unexplained(report) and report.gap_estimate else measured
     return gap > max(_STANDARD_ERRORS * stderr, _NOTABLE_GAP, _MINOR_PART * report.train.loss)
 
 
@@ -129,12 +129,12 @@ def _imbalance(report: "Report") -> str | None:
 
 
 def _shift(report: "Report") -> str | None:
-    measured = _gap(report)
-    if measured is None or report.gap_estimate is None or not is_shifted(report):
+    shift = report.history.shift
+    if shift is None:
         return None
     return (
-        f"Probably not: the measured gap is {measured[0]:.3f}, and overfitting explains about "
-        f"{report.gap_estimate[0]:.3f} of it. Either the two sets differ, or the start had already seen the training "
+        f"Probably not: at epoch {shift.epoch} the measured gap was {shift.measured:.3f}, and overfitting explained "
+        f"about {shift.explained:.3f} of it. Either the two sets differ, or the start had already seen the training "
         "data. Compare their sources, preprocessing and labels: regularisation will not close this gap."
     )
 

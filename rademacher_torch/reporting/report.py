@@ -32,11 +32,22 @@ class Best:
 
 
 @dataclass(frozen=True)
+class Shift:
+    """The latest check at which the measured gap was beyond what overfitting explains, on the validation ``rows``."""
+
+    epoch: int
+    measured: float
+    explained: float
+    rows: str
+
+
+@dataclass(frozen=True)
 class History:
     """What earlier checks add to a report. ``gap_since`` is the epoch from which the model has been overfitting."""
 
     best: Best | None = None
     gap_since: int | None = None
+    shift: Shift | None = None
 
 
 @dataclass(frozen=True)
@@ -47,6 +58,7 @@ class Report:
         task: The task and loss that were inferred.
         checksum: The ``weights_checksum`` of the weights, which the model had at ``position``.
         val: The measured risk on the validation set, or in a test report on the test set.
+        rows: A checksum of those held-out examples.
         n: The number of distinct training examples that training has reached.
         bounds: By tag without ``bound/``, such as ``certified/holdout_error`` and ``estimated/optimizer``.
         withheld: The reason for each bound that was not given, by the same names.
@@ -68,6 +80,7 @@ class Report:
     checksum: str
     position: Position
     val: Risk | None
+    rows: str = ""
     is_test: bool = False
     train: Risk | None = None
     n: int | None = None
@@ -159,6 +172,7 @@ class Report:
         return {
             "task": self.task,
             "checksum": self.checksum,
+            "rows": self.rows,
             "step": self.position.step,
             "epoch": self.position.epoch,
             "n": self.n,

@@ -91,7 +91,7 @@ class Cost:
 NO_COST = Cost(0.0, 0.0, 1.0, 0, 0)
 
 
-def measure_cost(replica: ModelReplica, examples: Examples) -> Cost:
+def measure_cost(replica: ModelReplica, examples: Examples, least_memory: int = MEMORY_BYTES) -> Cost:
     """A pass may take as many examples as the user's own batches, until it runs out of memory."""
     batch, count = first_batch(examples)
     is_whole = isinstance(batch, RowsOf)
@@ -105,7 +105,7 @@ def measure_cost(replica: ModelReplica, examples: Examples) -> Cost:
     def record(tensor: Tensor) -> Tensor:
         if tensor.layout == torch.strided and tensor.untyped_storage().data_ptr() not in stored:
             saved[tensor.data_ptr()] = tensor.nbytes
-        return tensor
+        return tensor.detach()  # the tensor itself would keep its own graph alive for good
 
     with FlopCounterMode(display=False) as counter, torch.autograd.graph.saved_tensors_hooks(record, lambda t: t):
         outputs = replica(batch)[0]
@@ -117,7 +117,7 @@ def measure_cost(replica: ModelReplica, examples: Examples) -> Cost:
         sum(saved.values()) / count, size_in_bytes(batch) / count, flops / _FLOPS_PER_ACTIVATION_BYTE, 4.0
     )
     calls = max(sum(1 for _ in graph_nodes(outputs)), sum(1 for _ in replica.model.modules()))
-    memory = max(MEMORY_BYTES, math.ceil(activations * examples.batch_size) + 1)
+    memory = max(least_memory, math.ceil(activations * examples.batch_size) + 1)
     least_batch = max(_SMALLEST_FAST_BATCH, examples.batch_size)
     backward_flops = 2 * flops * trained / max(total, 1)
     return Cost(

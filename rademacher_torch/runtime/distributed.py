@@ -49,18 +49,19 @@ class DistributedContext:
         return total.to(tensor.device)
 
     @contextmanager
-    def summing_gradients(self, weights: Sequence[Tensor]) -> Iterator[None]:
-        """Adds up the gradients that the block computes on each rank, in one collective and with no synchronisation.
-
-        A rank that fails stays in step. Its error is raised at the next ``gather``.
-        """
-        if self.size == 1:
-            yield
-            return
+    def staying_in_step(self) -> Iterator[None]:
+        """For work between collectives. A rank that fails goes on, and its error is raised at the next ``gather``."""
         try:
             yield
         except Exception as error:
+            if self.size == 1:
+                raise
             self._pending.append(RankError(f"On rank {self.rank}: {type(error).__name__}: {error}"))
+
+    def sum_gradients(self, weights: Sequence[Tensor]) -> None:
+        """In one collective, with no synchronisation. Do the work before it under ``staying_in_step``."""
+        if self.size == 1:
+            return
         flat = torch.cat([(torch.zeros_like(w) if w.grad is None else w.grad).flatten() for w in weights])
         dist.all_reduce(flat)
         for weight, gradient in zip(weights, flat.split([weight.numel() for weight in weights]), strict=True):

@@ -10,7 +10,7 @@ from torch import nn
 
 from rademacher_torch.data.batches import Batch
 from rademacher_torch.data.examples import Examples
-from rademacher_torch.runtime.cost import Cost, measure_cost
+from rademacher_torch.runtime.cost import MEMORY_BYTES, Cost, measure_cost
 from rademacher_torch.runtime.distributed import SINGLE_PROCESS, DistributedContext
 from rademacher_torch.runtime.inspection import Reading, inspect_batch
 from rademacher_torch.runtime.interception import Step
@@ -20,6 +20,8 @@ from rademacher_torch.runtime.weights import trainable
 from rademacher_torch.settings import Settings
 
 Stage = Literal["validation", "test"]
+
+_LEAST_DEVICE_MEMORY = 2**24  # training may have filled it, so a pass takes little more than the user's own batch
 
 
 @dataclass
@@ -76,5 +78,6 @@ class Replicator:
     def cost(self, replica: ModelReplica, examples: Examples) -> Cost:
         key = (id(replica.predict), examples.batch_size, *trainable(replica.model))
         if key not in self._costs:
-            self._costs[key] = measure_cost(replica, examples)
+            least_memory = MEMORY_BYTES if replica.device.type == "cpu" else _LEAST_DEVICE_MEMORY
+            self._costs[key] = measure_cost(replica, examples, least_memory)
         return self._costs[key]

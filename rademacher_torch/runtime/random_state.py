@@ -80,15 +80,39 @@ def _reseed(generator: Any, seed: int) -> Callable[[], object]:
     return partial(generator.set_state if numpy_like else generator.setstate, saved)
 
 
+def _accelerator_in_use() -> str | None:
+    """Asking an idle one for its random state would start it."""
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None or accelerator.type == "cpu":
+        return None
+    backend = torch.get_device_module(accelerator)
+    is_in_use = getattr(backend, "is_initialized", backend.is_available)
+    return accelerator.type if is_in_use() else None
+
+
+def _reseed_accelerator(device_type: str, seed: int, restoring: ExitStack) -> None:
+    backend = torch.get_device_module(device_type)
+    if device_type != "cuda":
+        restoring.callback(backend.set_rng_state, backend.get_rng_state())
+        backend.manual_seed(seed)
+        return
+    # Seeding a CUDA generator, or setting its state, makes cuDNN draw a new dropout seed for the user's LSTM.
+    for generator in backend.default_generators:
+        restoring.callback(generator.graphsafe_set_state, generator.graphsafe_get_state())
+        generator.graphsafe_set_state(torch.Generator(generator.device).manual_seed(seed))
+
+
 @contextmanager
 def isolated(seed: int = 0, generators: Sequence[Any] = ()) -> Iterator[None]:
     """Runs with autograd on, autocast off and every random generator seeded; restores all of it, even on Ctrl-C."""
-    on_devices = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    seed %= 2**32
     with ExitStack() as stack:
-        for generator in (torch.default_generator, *on_devices, np.random, random, *generators):
-            stack.callback(_reseed(generator, seed % 2**32))
+        for generator in (torch.default_generator, np.random, random, *generators):
+            stack.callback(_reseed(generator, seed))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        for device_type in ("cpu", "cuda") if on_devices else ("cpu",):
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        if (device_type := _accelerator_in_use()) is not None:
+            _reseed_accelerator(device_type, seed, stack)
             stack.enter_context(torch.autocast(device_type, enabled=False))
         yield

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,6 +39,8 @@ class ModelReplica:
         weights = [t for t in (*self.model.parameters(), *self.model.buffers()) if t.is_floating_point()]
         self.device = weights[0].device if weights else torch.device("cpu")
         self.dtype = weights[0].dtype if weights else torch.get_default_dtype()
+        self._input_dtype = self.dtype
+        self._shares_frozen = shares_frozen
 
     def reading(self, predict: Predict) -> "ModelReplica":
         """The same copy of the model, with another adapter."""
@@ -51,11 +54,20 @@ class ModelReplica:
         return self
 
     def in_full_precision(self) -> "ModelReplica":
-        """The same model in float32 or wider, for gradients. It shares this copy if that is wide enough."""
+        """The same model with trainable weights in float32 or wider. It shares this copy if that is wide enough.
+
+        Shared frozen weights stay as they are, and so does the arithmetic: each wide weight is narrowed as it is read.
+        """
         other = copy.copy(self)
-        other.precision = FULL_PRECISION
         other.dtype = torch.promote_types(self.dtype, torch.float32)
-        if other.dtype != self.dtype:
+        is_narrow = other.dtype != self.dtype
+        if is_narrow and self._shares_frozen and not all(weight.requires_grad for weight in self.model.parameters()):
+            other.model = private_copy(self.model, shares_frozen=True)
+            _widen_trainable(other.model, other.dtype)
+            return other
+        other.precision = FULL_PRECISION
+        other._input_dtype = other.dtype
+        if is_narrow:
             other.model = private_copy(self.model).to(other.dtype)
         return other
 
@@ -63,7 +75,7 @@ class ModelReplica:
         """Moves a batch to the model's device and floating type."""
 
         def move(tensor: Tensor) -> Tensor:
-            dtype = self.dtype if tensor.is_floating_point() else tensor.dtype
+            dtype = self._input_dtype if tensor.is_floating_point() else tensor.dtype
             if self.device.type != "cpu" and tensor.is_cpu:  # the device may lack the host's type
                 return tensor.to(dtype).to(self.device, non_blocking=True)
             return tensor.to(self.device, dtype, copy=copy)
@@ -82,7 +94,8 @@ class ModelReplica:
             return outputs[batch.rows], None if targets is None else targets[batch.rows]
         # A model's own autocast would reuse the casts of weights that have been overwritten since.
         torch.clear_autocast_cache()
-        result: Any = self.predict(self.model, batch)
+        with nullcontext() if self._input_dtype == self.dtype else self.precision():
+            result: Any = self.predict(self.model, batch)
         if not (isinstance(result, (tuple, list)) and len(result) == 2):
             raise TypeError(f"predict must return (outputs, targets), and returned {type(result).__name__}")
         if row_count(batch) == 1:  # squeeze() takes its dimension from a batch of one
@@ -97,3 +110,19 @@ class ModelReplica:
         if not isinstance(outputs, Tensor):
             raise TypeError(f"the outputs must be one tensor, and are {type(outputs).__name__}")
         return outputs.to(torch.promote_types(outputs.dtype, torch.float32)), targets
+
+
+def _widen_trainable(model: nn.Module, dtype: torch.dtype) -> None:
+    """A property of the module's class narrows the weight, as parametrizations do, but under its old name."""
+    narrow = {weight: weight.dtype for weight in model.parameters() if weight.requires_grad and weight.dtype != dtype}
+    for module in model.modules():
+        own = module.named_parameters(recurse=False, remove_duplicate=False)
+        properties = {name: property(partial(_narrowed, name, narrow[each])) for name, each in own if each in narrow}
+        if properties:
+            module.__class__ = type(type(module).__name__, (type(module),), properties)
+    for weight in narrow:
+        weight.data = weight.data.to(dtype)
+
+
+def _narrowed(name: str, dtype: torch.dtype, module: nn.Module) -> Tensor | nn.Module:
+    return nn.Module.__getattr__(module, name).to(dtype)

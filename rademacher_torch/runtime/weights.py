@@ -12,7 +12,8 @@ from rademacher_torch.runtime.copying import unwrap
 Weights = Mapping[str, Tensor]
 
 _CHECKSUM_DIGITS = 16
-_NUMBERS_AT_ONCE = 2**18
+_ROW = 1024  # numbers. Hashing by rows keeps the table of factors small.
+_ROWS_AT_ONCE = 128
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -56,8 +57,10 @@ def tensor_checksums(tensors: Weights) -> dict[str, str]:
     """Computed on each tensor's own device, with one transfer for them all."""
     hashes = []
     for tensor in tensors.values():
-        values = (tensor.dequantize() if tensor.is_quantized else tensor).to_dense().reshape(1, -1)
-        hashes.append(torch.cat([hash_rows(part) for part in values.split(_NUMBERS_AT_ONCE, 1)]))
+        values = (tensor.dequantize() if tensor.is_quantized else tensor).to_dense().flatten()
+        whole = len(values) // _ROW * _ROW
+        blocks = (*values[:whole].view(-1, _ROW).split(_ROWS_AT_ONCE), values[None, whole:])
+        hashes.append(torch.cat([hash_rows(block[None]) for block in blocks if block.numel() or not len(values)]))
     if not hashes:
         return {}
     together = torch.cat([each.to(hashes[0].device) for each in hashes]).cpu()
@@ -135,7 +138,10 @@ def has_diverged(model: nn.Module) -> bool:
 
 
 def check_finite_weights(model: nn.Module) -> None:
-    if broken := [name for name, weight in model.named_parameters() if not weight.isfinite().all()]:
+    weights = dict(model.named_parameters())
+    verdicts = [torch.stack(weight.aminmax()).isfinite().all() for weight in weights.values() if weight.numel()]
+    if verdicts and not torch.stack(verdicts).all():
+        broken = [name for name, weight in weights.items() if not weight.isfinite().all()]
         raise ValueError(f"Training diverged: NaN or infinity in {listed(broken)}. Use an earlier checkpoint.")
 
 
