@@ -12,7 +12,10 @@ PARTS = {
     "trunk": fitter.frozen_trunk,
     "batches": throughput.batches,
     "exact": throughput.exact,
-    "overhead": overhead.overhead,
+    "networks": overhead.real_networks,
+    "tenth": overhead.a_tenth,
+    "frequent": overhead.frequent_checks,
+    "memorization": overhead.memorization,
     "informative": overhead.informative,
     "growth": throughput.growth,
 }

@@ -214,13 +214,13 @@ class Workload:
         return shuffled, *(DataLoader(part, self.batch_size) for part in (val, train, test))
 
 
-_ADAM = partial(torch.optim.Adam, lr=1e-3)
+ADAM = partial(torch.optim.Adam, lr=1e-3)
 _SGD = partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=5e-4)
 _WAYS = ("full", "frozen trunk", "LoRA")
 
 SMALL = [
-    Workload("MLP 784-128-10", lambda: ImageClassifier(mlp(784, 128, 10), _ADAM), images, 40_000, 10, 128, 10_000),
-    Workload("CNN", lambda: ImageClassifier(cnn(), _ADAM), images, 40_000, 5, 128, 10_000),
+    Workload("MLP 784-128-10", lambda: ImageClassifier(mlp(784, 128, 10), ADAM), images, 40_000, 10, 128, 10_000),
+    Workload("CNN", lambda: ImageClassifier(cnn(), ADAM), images, 40_000, 5, 128, 10_000),
 ]
 REAL = [
     *(Workload(f"ResNet-18, {how}", partial(resnet, how), images, 2000, 4, 32, 3000) for how in _WAYS),

@@ -1,91 +1,160 @@
-"""What the callback adds to ten epochs on Fashion-MNIST, and a run in which the fitted bound is informative."""
+"""Whole runs with and without the default callback: what it costs, and how its estimate compares with the true gap."""
 
-import logging
-import tempfile
-import warnings
-from collections.abc import Callable
-from typing import Any
+import math
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from statistics import median
 
 import lightning as L
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.datasets import fashion_mnist
 from benchmarks.fitter import timed
-from benchmarks.workloads import cnn, images, mlp
-from rademacher_torch import LinearizedClass, RademacherCallback
-from rademacher_torch.losses import SoftError
+from benchmarks.networks import ADAM, REAL, SMALL, ImageClassifier, Workload, fit, images
+from benchmarks.study.tables import table
+from benchmarks.workloads import mlp
+from rademacher_torch import RademacherCallback, Report
+
+ONCE = 3.0  # seconds that a run may take on top of its share
+MOST_CHECKPOINTS = 4
 
 
-class Classifier(L.LightningModule):
-    def __init__(self, net: nn.Module) -> None:
-        super().__init__()
-        self.net = net
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.net(x)
-
-    def training_step(self, batch: list[Tensor]) -> Tensor:
-        return F.cross_entropy(self(batch[0]), batch[1])
-
-    def validation_step(self, batch: list[Tensor]) -> None:
-        self.log("val_loss", F.cross_entropy(self(batch[0]), batch[1]))
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), 1e-3)
+def mean_loss(module: L.LightningModule, loader: DataLoader) -> float:
+    return float(torch.cat([module.soft_errors(batch) for batch in loader]).mean())
 
 
-def train(
-    build: Callable[[], nn.Module], x: Tensor, y: Tensor, callbacks: list[L.Callback], epochs: int = 10
-) -> nn.Module:
-    """On the first five sixths of the examples, with TensorBoard and no progress bar or checkpoints."""
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module="lightning")
-    L.seed_everything(0, verbose=False)
-    module, n = Classifier(build()), len(x) * 5 // 6
-    loaders = DataLoader(TensorDataset(x[:n], y[:n]), 128, shuffle=True), DataLoader(TensorDataset(x[n:], y[n:]), 128)
-    with tempfile.TemporaryDirectory() as folder:
-        quiet = {"enable_progress_bar": False, "enable_checkpointing": False, "enable_model_summary": False}
-        trainer = L.Trainer(max_epochs=epochs, callbacks=callbacks, default_root_dir=folder, accelerator="cpu", **quiet)
-        trainer.fit(module, *loaders)
-    return module
+class Truth(L.Callback):
+    """The training and test loss after a few of the epochs. Its own time is kept apart."""
+
+    def __init__(self, loaders: Iterable[DataLoader]) -> None:
+        self.loaders = list(loaders)
+        self.losses: dict[int, list[float]] = {}
+        self.seconds = 0.0
+
+    def on_validation_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        epochs_left = trainer.max_epochs - 1 - trainer.current_epoch
+        if self.loaders and not trainer.sanity_checking and not epochs_left % -(-trainer.max_epochs // MOST_CHECKPOINTS):
+            began = time.process_time()
+            with torch.random.fork_rng():
+                self.losses[trainer.current_epoch] = [mean_loss(module, loader) for loader in self.loaders]
+            self.seconds += time.process_time() - began
 
 
-class TimedCallback(RademacherCallback):
-    """Adds up the time in its own hooks. Separate runs with and without it differ more by the machine's drift."""
+class Reports(L.Callback):
+    def __init__(self) -> None:
+        self.callback = RademacherCallback(verbose=False)
+        self.by_epoch: dict[int, Report] = {}
 
-    seconds = 0.0
-
-    def __getattribute__(self, name: str) -> Any:
-        found = super().__getattribute__(name)
-        if not (name.startswith("on_") and name in vars(RademacherCallback)):
-            return found
-
-        def hook(*args: Any, **kwargs: Any) -> None:
-            self.seconds += timed(lambda: found(*args, **kwargs))[1]
-
-        return hook
+    def on_validation_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
+        self.by_epoch[trainer.current_epoch] = self.callback.report
 
 
-def overhead() -> None:
-    x, y = images()
-    train(lambda: mlp(784, 10), x[:600], y[:600], [], 1)  # imports
-    print("| model | classes | training, s | callback, s | ratio |\n|---|---|---|---|---|")
-    for name, build in (("MLP 784-128-10", lambda: mlp(784, 128, 10)), ("CNN", cnn)):
-        for label, classes in (("default", None), ("`linearized` alone", {"linearized": LinearizedClass})):
-            callback = TimedCallback(classes, verbose=False)
-            _, total = timed(lambda: train(build, x, y, [callback]))
-            rest = total - callback.seconds
-            print(f"| {name} | {label} | {rest:.1f} | {callback.seconds:.1f} | {total / rest:.2f}x |", flush=True)
+@dataclass
+class Pair:
+    """The callback leaves training as it is, so the truth of one run is that of the other."""
+
+    name: str
+    alone: float
+    watched: float
+    losses: dict[int, list[float]]
+    reports: dict[int, Report]
+
+    def times(self) -> list[str]:
+        ratios = (self.watched / self.alone, (self.watched - ONCE) / self.alone)
+        return [self.name, f"{self.alone:.1f}", f"{self.watched:.1f}", *(f"{ratio:.2f}x" for ratio in ratios)]
+
+
+def run_pair(workload: Workload, val_share: float, with_truth: bool = False, **settings: object) -> Pair:
+    train, val, *plain = workload.loaders(val_share)
+
+    def seconds(callbacks: list[L.Callback]) -> float:
+        L.seed_everything(0, verbose=False)
+        module = workload.build()
+        return timed(lambda: fit(module, (train, val), callbacks, max_epochs=workload.epochs, **settings))[1]
+
+    truth = Truth(plain if with_truth else ())
+    reports = Reports()
+    alone = seconds([truth]) - truth.seconds
+    return Pair(workload.name, alone, seconds([reports.callback, reports]), truth.losses, reports.by_epoch)
+
+
+def print_times(pairs: Iterable[Pair]) -> None:
+    header = ["run", "alone, s", "with the callback, s", "ratio", f"ratio less {ONCE:.0f} s"]
+    print(table(header, [pair.times() for pair in pairs]), flush=True)
+
+
+def warm_up() -> None:
+    run_pair(replace(SMALL[0], n=512, epochs=1), 0.2)  # imports
+
+
+def gap_row(pair: Pair) -> list[object]:
+    cells: dict[str, list[float]] = {"gap": [], "estimate": [], "bound": [], "test": []}
+    for epoch, (train_loss, test_loss) in pair.losses.items():
+        bound = pair.reports[epoch].bounds.get("estimated/optimizer")
+        if bound is not None:
+            cells["gap"].append(test_loss - train_loss)
+            cells["estimate"].append(bound.terms["2 x complexity"] + bound.terms.get("gap at the start", 0.0))
+            cells["bound"].append(sum(value for term, value in bound.terms.items() if term != "refuted"))
+            cells["test"].append(test_loss)
+    ratios = [each / gap if gap > 0 else math.inf for each, gap in zip(cells["estimate"], cells["gap"], strict=True)]
+    misses = sum(bound < test for bound, test in zip(cells["bound"], cells["test"], strict=True))
+    last = pair.reports[max(pair.losses)]
+    followed = f"{last.complexities['optimizer'].examples:,} of {last.val.examples:,}"
+    finals = (f"{values[-1]:.3f}" for values in cells.values())
+    return [pair.name, len(ratios), misses, f"{median(ratios):.2f}", *finals, followed]
+
+
+def real_networks() -> None:
+    warm_up()
+    pairs = [run_pair(workload, 0.2, with_truth=True) for workload in (*SMALL, *REAL)]
+    print_times(pairs)
+    header = ["run", "checkpoints", "misses", "median ratio", "last gap", "its estimate", "its bound", "its test loss"]
+    print("\n" + table([*header, "validation examples followed"], [gap_row(pair) for pair in pairs]))
+
+
+def a_tenth() -> None:
+    warm_up()
+    print_times([run_pair(workload, 0.1) for workload in (*SMALL, *REAL)])
+
+
+def frequent_checks() -> None:
+    warm_up()
+    often = replace(SMALL[0], name="MLP, validation every 5 steps", n=10_000, epochs=5)
+    short = replace(SMALL[0], name="MLP, 200 epochs of 8 steps", n=1024, epochs=200)
+    print_times([run_pair(often, 0.1, val_check_interval=5), run_pair(short, 0.2)])
+
+
+def memorization() -> None:
+    lines = []
+    for widths, n in (((784, 32, 10), 1500), ((784, 128, 10), 4000), ((784, 256, 128, 10), 6000), ((784, 8, 10), 6000)):
+        workload = Workload("", lambda: ImageClassifier(mlp(*widths), ADAM), images, n, 10, 64, 1)
+        pair = run_pair(workload, 0.2)
+        found = pair.reports[workload.epochs - 1].memorization
+        weights = sum(weight.numel() for weight in mlp(*widths).parameters())
+        share = "" if found.share is None else f"{found.share:.1%} of {found.size:,}"
+        cells = (f"{weights:,}", f"{n:,}", "yes" if found.is_settled else "no", f"{found.memorized:,}", share)
+        lines.append(["-".join(map(str, widths)), *cells, *pair.times()[1:3]])
+    header = ["MLP", "weights", "examples", "settled", "memorized", "else fitted", "alone, s", "with the callback, s"]
+    print(table(header, lines))
 
 
 def informative() -> None:
     """A linear classifier on the images pooled to 7 x 7."""
-    (x, y), (test_x, test_y) = (
+    (x, y), test = (
         (F.avg_pool2d(pixels.view(-1, 1, 28, 28), 4).flatten(1) * 4 - 1, labels)
         for pixels, labels in map(fashion_mnist, ("train", "t10k"))
     )
-    module = train(lambda: mlp(49, 10), x, y, [callback := RademacherCallback(verbose=False)], epochs=20)
-    print(f"{callback.report}\nTest loss: {SoftError()(module(test_x), test_y).mean():.4f}")
+    L.seed_everything(0, verbose=False)
+    module = ImageClassifier(mlp(49, 10), ADAM)
+    callback = RademacherCallback(verbose=False)
+    loader = partial(DataLoader, batch_size=128)
+    loaders = loader(TensorDataset(x[:50_000], y[:50_000]), shuffle=True), loader(TensorDataset(x[50_000:], y[50_000:]))
+    fit(module, loaders, [callback], max_epochs=20)
+    names = ("estimated/optimizer", "estimated/fitted", "certified/holdout_loss")
+    values = [callback.report.train.loss, module.soft_errors(test).mean().item()]
+    values += [callback.report.bounds[name].value for name in names]
+    print(table(["training loss", "test loss", *(f"`{name}`" for name in names)], [[f"{each:.3f}" for each in values]]))

@@ -1,6 +1,7 @@
 """Fine-tunes a pretrained Hugging Face encoder, with no adapter. It needs the ``text`` extra and downloads 90 MB.
 
-The task is to tell which package of Python's standard library a docstring's first line comes from.
+The task is to tell which package of Python's standard library a docstring's first line comes from. The validation set
+has a bug in its preprocessing, which the callback reports as a shift. The test set has none, and is certified.
 """
 
 import ast
@@ -47,6 +48,9 @@ class Classifier(L.LightningModule):
     def validation_step(self, batch: dict[str, Tensor]) -> None:
         self.log("val_loss", self(**batch).loss, batch_size=len(batch["labels"]))
 
+    def test_step(self, batch: dict[str, Tensor]) -> None:
+        self.log("test_loss", self(**batch).loss, batch_size=len(batch["labels"]))
+
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(self.parameters(), lr=1e-3)
 
@@ -54,10 +58,19 @@ class Classifier(L.LightningModule):
 def main() -> None:
     L.seed_everything(0)
     tokenizer = AutoTokenizer.from_pretrained(ENCODER)
-    rows = [{**tokenizer(text, truncation=True, max_length=16), "labels": label} for text, label in docstrings()]
-    options = {"batch_size": 32, "collate_fn": DataCollatorWithPadding(tokenizer)}
-    trainer = L.Trainer(max_epochs=2, log_every_n_steps=5, enable_checkpointing=False, callbacks=[RademacherCallback()])
-    trainer.fit(Classifier(), DataLoader(rows[200:], shuffle=True, **options), DataLoader(rows[:200], **options))
+
+    def loader(rows: list[tuple[str, int]], shuffle: bool = False) -> DataLoader:
+        encoded = [{**tokenizer(text, truncation=True, max_length=16), "labels": label} for text, label in rows]
+        return DataLoader(encoded, batch_size=32, shuffle=shuffle, collate_fn=DataCollatorWithPadding(tokenizer))
+
+    rows = docstrings()
+    test, val, train = rows[:150], rows[150:350], rows[350:]
+    val = [(text.replace(" ", "")[:20], label) for text, label in val]  # the bug: spaces are lost, and it is cut short
+
+    model = Classifier()
+    trainer = L.Trainer(max_epochs=3, log_every_n_steps=5, enable_checkpointing=False, callbacks=[RademacherCallback()])
+    trainer.fit(model, loader(train, shuffle=True), loader(val))
+    trainer.test(model, loader(test))
 
 
 if __name__ == "__main__":

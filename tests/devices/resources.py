@@ -42,6 +42,7 @@ class Tuned(L.LightningModule):
 
 def run(build, callbacks, batches=2, **settings):
     """The module, and the peak of the device's memory."""
+    torch.manual_seed(0)
     gc.collect()
     METER.restart()
     before = METER.allocated
