@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from benchmarks import fitter, overhead, throughput
+from benchmarks import fitter, growth, overhead, throughput
 
 PARTS = {
     "adam": fitter.against_adam,
@@ -17,7 +17,7 @@ PARTS = {
     "frequent": overhead.frequent_checks,
     "memorization": overhead.memorization,
     "informative": overhead.informative,
-    "growth": throughput.growth,
+    "growth": growth.entry_points,
 }
 
 if __name__ == "__main__":

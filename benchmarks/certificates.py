@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.datasets import fashion_mnist
-from rademacher_torch.certificates import certify, certify_rounded
+from rademacher_torch.functional import certify, certify_rounded, train_and_certify
 from rademacher_torch.losses import ZeroOne
 from rademacher_torch.results import Bound
 
@@ -32,6 +32,11 @@ def train(build: Callable[[], nn.Module], x: Tensor, y: Tensor, epochs: int, see
     torch.manual_seed(seed)
     model = build()
     start = copy.deepcopy(model.state_dict())
+    fit(model, x, y, epochs)
+    return model.eval(), start
+
+
+def fit(model: nn.Module, x: Tensor, y: Tensor, epochs: int) -> None:
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
     for _ in range(epochs):
         for rows in torch.randperm(len(x)).split(BATCH_SIZE):
@@ -43,7 +48,6 @@ def train(build: Callable[[], nn.Module], x: Tensor, y: Tensor, epochs: int, see
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
-    return model.eval(), start
 
 
 @torch.no_grad()
@@ -99,6 +103,11 @@ def main() -> None:
         if options.only != "norms":
             run = partial(certify_rounded, model, (x, y), start=start, start_independent=True)
             report(f"{name}, rounded", model, run, (test_x, test_y))
+    if options.only != "norms":
+        torch.manual_seed(options.seed)
+        model = mlp(128)
+        run = partial(train_and_certify, model, (x, y), lambda net, part: fit(net, *part, options.epochs))
+        report("784-128-10, train_and_certify", model, run, (test_x, test_y))
     if options.only != "rounded":
         for width in (16, 256):
             time_probe(x, y, width)

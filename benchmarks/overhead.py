@@ -37,7 +37,11 @@ class Truth(L.Callback):
 
     def on_validation_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         epochs_left = trainer.max_epochs - 1 - trainer.current_epoch
-        if self.loaders and not trainer.sanity_checking and not epochs_left % -(-trainer.max_epochs // MOST_CHECKPOINTS):
+        if (
+            self.loaders
+            and not trainer.sanity_checking
+            and not epochs_left % -(-trainer.max_epochs // MOST_CHECKPOINTS)
+        ):
             began = time.process_time()
             with torch.random.fork_rng():
                 self.losses[trainer.current_epoch] = [mean_loss(module, loader) for loader in self.loaders]
@@ -130,7 +134,8 @@ def frequent_checks() -> None:
 
 def memorization() -> None:
     lines = []
-    for widths, n in (((784, 32, 10), 1500), ((784, 128, 10), 4000), ((784, 256, 128, 10), 6000), ((784, 8, 10), 6000)):
+    wide = [((784, 32, 10), 1500), ((784, 128, 10), 4000), ((784, 256, 128, 10), 6000), ((784, 32, 10), 6000)]
+    for widths, n in (*wide, ((784, 8, 10), 6000), ((784, 10), 6000)):
         workload = Workload("", lambda: ImageClassifier(mlp(*widths), ADAM), images, n, 10, 64, 1)
         pair = run_pair(workload, 0.2)
         found = pair.reports[workload.epochs - 1].memorization

@@ -1,25 +1,19 @@
-"""The metric against a loop of Adam fits, the exact classes against their matrix product, and growth with the data."""
+"""The metric against a loop of Adam fits, and the exact classes against their matrix product."""
 
-import copy
-import io
 from dataclasses import replace
 
-import lightning as L
 import torch
 
 from benchmarks.baselines import Noise, full_batch_adam
 from benchmarks.fitter import timed
-from benchmarks.overhead import train
-from benchmarks.workloads import WORKLOADS, cnn, images, mlp
+from benchmarks.workloads import WORKLOADS, cnn, mlp
 from rademacher_torch import (
     FiniteClass,
     LinearClass,
-    LinearizedClass,
     ModelClass,
-    RademacherCallback,
     RademacherComplexity,
 )
-from rademacher_torch.functional import generalization_report, rademacher_complexity
+from rademacher_torch.functional import rademacher_complexity
 from rademacher_torch.losses import SoftError
 
 DRAWS = 4
@@ -71,30 +65,3 @@ def exact() -> None:
             f"| {type(cls).__name__}, {m:,} x {width:,} | {product:.3g} | {call:.3g} | {call / product:.2f}x |",
             flush=True,
         )
-
-
-class Memory(L.Callback):
-    """Resident megabytes after each epoch (Linux)."""
-
-    def __init__(self) -> None:
-        self.megabytes: list[int] = []
-
-    def on_train_epoch_end(self, trainer: L.Trainer, module: L.LightningModule) -> None:
-        with open("/proc/self/statm") as file:
-            self.megabytes.append(int(file.read().split()[1]) // 256)
-
-
-def growth() -> None:
-    x, y = images()
-    model = train(lambda: mlp(784, 128, 10), x, y, [callback := RademacherCallback(verbose=False), memory := Memory()])
-    print(f"Resident MB by epoch: {memory.megabytes}")
-    sizes = []
-    for state in (callback.state_dict(), model.state_dict()):
-        torch.save(state, buffer := io.BytesIO())
-        sizes.append(buffer.tell())
-    print(f"The callback's state is {sizes[0] / sizes[1]:.2f} times the size of the weights.")
-    start, classes = copy.deepcopy(callback.state_dict()["start"]), {"linearized": LinearizedClass}
-    for n in (5_000, 50_000):
-        data = (x[:n], y[:n]), (x[-n // 5 :], y[-n // 5 :])
-        _, seconds = timed(lambda: generalization_report(model, *data, start=start, classes=classes, budget=None))
-        print(f"The linearized report without a budget, on {n:,} examples: {seconds:.2f} s")

@@ -1,7 +1,7 @@
 """Fine-tunes a pretrained Hugging Face encoder, with no adapter. It needs the ``text`` extra and downloads 90 MB.
 
 The task is to tell which package of Python's standard library a docstring's first line comes from. The validation set
-has a bug in its preprocessing, which the callback reports as a shift. The test set has none, and is certified.
+numbers two of its classes the other way round, which the callback reports as a shift. The test set is certified.
 """
 
 import ast
@@ -65,7 +65,7 @@ def main() -> None:
 
     rows = docstrings()
     test, val, train = rows[:150], rows[150:350], rows[350:]
-    val = [(text.replace(" ", "")[:20], label) for text, label in val]  # the bug: spaces are lost, and it is cut short
+    val = [(text, (1, 0, 2)[label]) for text, label in val]  # the bug
 
     model = Classifier()
     trainer = L.Trainer(max_epochs=3, log_every_n_steps=5, enable_checkpointing=False, callbacks=[RademacherCallback()])

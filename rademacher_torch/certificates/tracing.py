@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from rademacher_torch.certificates.chain import ACTIVATION_POSITIONS, Chain, fills_storage
 from rademacher_torch.certificates.conditions import run_batch
 from rademacher_torch.data.batches import Batch
-from rademacher_torch.fitting.operations import intercepting, may_write, operands
+from rademacher_torch.runtime.operations import intercepting, may_write, operands
 from rademacher_torch.runtime.replica import ModelReplica
 from rademacher_torch.runtime.weights import listed
 

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from rademacher_torch import formulas
 from rademacher_torch.bounds import LOSS_CEILING
-from rademacher_torch.classes.products import reduce_products, working_dtype
+from rademacher_torch.classes.products import in_working_precision, reduce_products
 from rademacher_torch.classes.protocol import Restriction, Sample
 from rademacher_torch.data.batches import describe
 from rademacher_torch.losses import MarginLoss, SoftError, ZeroOne, per_example
@@ -80,7 +80,7 @@ class FiniteClass:
         else:
             values = outputs.reshape(-1, m)
             subject = "labels" if (values[0].abs() == 1).all() and (values.abs() == 1).all() else "scores"
-        values = values.to(working_dtype(values))
+        values = in_working_precision(values)
         # A shift changes nothing, so the limits may be taken around any centre.
         low = values.amin(0)
         high = values.amax(0)

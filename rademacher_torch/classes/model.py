@@ -141,8 +141,8 @@ class ModelClass:
         plan = self.plan(replica, ball, sample)
         objective = plan.objective
         m = len(sample)
-        steps_work = _DEFAULT_STEPS * plan.cost.gradient(min(m, _EXAMPLES_IN_A_STEP))
-        least_work = max(steps_work, _DEFAULT_PASSES * plan.cost.gradient(m))
+        steps_work = _DEFAULT_STEPS * plan.step_cost(m).gradient(min(m, _EXAMPLES_IN_A_STEP))
+        least_work = max(steps_work, _DEFAULT_PASSES * plan.step_cost(m).gradient(m)) + plan.cost.evaluation(m)
         verdicts = []
 
         def suprema(noise: Tensor) -> Tensor:

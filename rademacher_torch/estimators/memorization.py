@@ -12,26 +12,27 @@ from rademacher_torch.context import EvaluationContext
 from rademacher_torch.data.kept import KeptSample
 from rademacher_torch.estimators.protocol import Estimator, EstimatorResult
 from rademacher_torch.estimators.searching import STEPS_TO_THE_CEILING, run_search, search_work
-from rademacher_torch.fitting.objectives import Labels, Objective, Phase
+from rademacher_torch.fitting.objectives import Labels, MarginObjective, Objective, Phase
 from rademacher_torch.fitting.planning import plan_for_loss
 from rademacher_torch.fitting.problem import Plan
 from rademacher_torch.fitting.search import MEMORIZED, Search
 from rademacher_torch.functional.curve import sample_sizes
 from rademacher_torch.losses import MarginLoss
 from rademacher_torch.results import Memorization, Scalar
-from rademacher_torch.runtime.budget import Budget
+from rademacher_torch.runtime.budget import RUN_FLOOR, Budget
 from rademacher_torch.runtime.random_state import derive_seed, seeded
 from rademacher_torch.runtime.weights import trainable
 from rademacher_torch.signs import draw_signs
 from rademacher_torch.targets import IGNORED
 
 _SHARE = 0.8  # of what is left at the end
-_STEPS_FOR_ALL = 100  # that the budget must cover, for all examples to be tried before any smaller sample
+_WIDE = 4  # weights for each example, at which all examples are tried first and the search is likely to end early
+_FLOORS_IF_WIDE = 1.25  # it may then take this many times the run's floor, at the expense of `fitted`
 _DESCRIPTION = "The most training examples on which the architecture, with free weights, fitted 99% of random labels."
 
 
 class MemorizationEstimator(Estimator):
-    """Asks once, at the end: on all examples if the budget allows it, else on growing samples."""
+    """Asks once, at the end: on all examples for a wide model if the budget allows it, else on growing samples."""
 
     def __init__(self, seed: int) -> None:
         super().__init__(seed)
@@ -63,8 +64,11 @@ class MemorizationEstimator(Estimator):
         plan = plan_for_loss(replica, context.task.loss, radii, context.val.examples, context.cost)
         unfinished: tuple[float, int] | None = None
         sizes = [size for size in sample_sizes(len(context.val_batches[0]), n) if size > self._memorized]
-        if sizes and search_work(replica, plan, n, _STEPS_FOR_ALL) <= work:
+        most_work = max(work, _FLOORS_IF_WIDE * RUN_FLOOR)
+        is_wide = context.cost.weights >= _WIDE * n
+        if sizes and is_wide and search_work(replica, plan, n, STEPS_TO_THE_CEILING) <= most_work:
             sizes = [n, *sizes[:-1]]
+            work = most_work
         for size in sizes:
             if size <= self._memorized or search_work(replica, plan, size, STEPS_TO_THE_CEILING) > work:
                 continue
@@ -122,17 +126,16 @@ class _RandomTargets(Objective):
         self._classes = classes
         self._generator = generator
 
-    def prepare(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        prepared = self._objective.prepare(outputs, targets)
-        if prepared.is_floating_point() or not self._classes:
-            return prepared.index_select(
-                0, torch.randperm(len(prepared), generator=self._generator).to(prepared.device)
-            )
-        labels = torch.randint(self._classes, prepared.shape, generator=self._generator).to(prepared.device)
-        return torch.where(prepared == IGNORED, prepared, labels)
+    def prepare(self, outputs: Tensor, targets: Tensor) -> Any:
+        order = torch.randperm(len(targets), generator=self._generator).to(targets.device)
+        if not self._classes or not isinstance(self._objective, MarginObjective):
+            return self._objective.prepare(outputs, targets[order])
+        own = self._objective.prepare(outputs, targets)
+        labels = torch.randint(self._classes, own.shape, generator=self._generator).to(own.device)
+        return torch.where(own == IGNORED, own, labels)
 
-    def values(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def values(self, outputs: Tensor, targets: Any) -> Tensor:
         return self._objective.values(outputs, targets)
 
-    def surrogate(self, outputs: Tensor, targets: Tensor, noise: Tensor, phase: Phase) -> Tensor:
+    def surrogate(self, outputs: Tensor, targets: Any, noise: Tensor, phase: Phase) -> Tensor:
         return self._objective.surrogate(outputs, targets, noise, phase)

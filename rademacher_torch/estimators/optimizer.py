@@ -201,7 +201,8 @@ class OptimizerEstimator(Estimator):
             terms["gap before it was followed"] = self._gap_before(context, gap)
         result = bounding.expected(context, complexity, _NO_THEOREM, terms)
         explained = gap + terms.get("gap before it was followed", 0.0)
-        return replace(result, batches=batches, gap=(explained, math.hypot(stderr, drift / 2)))
+        staleness = max(float(control.mean()), 0.0)  # a replica that does better on unseen rows hides nothing
+        return replace(result, batches=batches, gap=(explained, math.hypot(stderr, staleness / 2)))
 
     def _gap_before(self, context: EvaluationContext, explained: float) -> float:
         """For training between the start and the first step that was seen."""

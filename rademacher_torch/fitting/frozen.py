@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rademacher_torch.fitting.operations import intercepting, operands
 from rademacher_torch.runtime.memory import is_out_of_memory
+from rademacher_torch.runtime.operations import intercepting, operands
 
 MEMORY_BYTES = 2**30
 

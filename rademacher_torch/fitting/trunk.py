@@ -11,10 +11,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from rademacher_torch.data.batches import Batch, tensors
 from rademacher_torch.data.examples import Examples
 from rademacher_torch.fitting.frozen import FrozenOutputs, Part, is_frozen, is_frozen_module, layers_of
-from rademacher_torch.fitting.operations import can_intercept, intercepting, operands
 from rademacher_torch.fitting.stacking import Mode, Stack, StackedModel
 from rademacher_torch.runtime.cost import Cost
 from rademacher_torch.runtime.memory import is_out_of_memory
+from rademacher_torch.runtime.operations import can_intercept, intercepting, operands
 from rademacher_torch.runtime.replica import ModelReplica
 
 _TRIAL_EXAMPLES = 2

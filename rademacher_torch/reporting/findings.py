@@ -86,7 +86,8 @@ def _promise(report: "Report") -> str:
             f"confidence, for the weights of step {report.position.step:,}, if that data is drawn like the "
             f"{source} set."
         )
-    if best is not None and best.checksum != report.checksum:
+    is_as_good = best is not None and report.promise is not None and report.promise[1].value <= best.value
+    if best is not None and best.checksum != report.checksum and not is_as_good:
         sentence += (
             f" The best of the run is {rounded_up(best.value)}, for the weights of epoch {best.position.epoch} (step "
             f"{best.position.step:,}). To keep those, monitor bound/{best.name} with your checkpointing."

@@ -190,7 +190,7 @@ def test_rows_that_a_loader_drops_count_as_errors():
 
 def test_one_duplicate_costs_one_error():
     train, val = signal(300, 0), signal(400, 1)
-    _, module = memorize(clean := certifying(), train, val)
+    memorize(clean := certifying(), train, val)
     torch.manual_seed(0)
     leaky = TensorDataset(*(torch.cat([part, own[:1]]) for part, own in zip(val.tensors, train.tensors, strict=True)))
     memorize(callback := certifying(), train, leaky)

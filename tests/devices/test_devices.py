@@ -24,6 +24,14 @@ NEEDS_ACCELERATOR = pytest.mark.skipif(not torch.accelerator.is_available(), rea
     ],
 )
 def test_on_a_device(cases, device):
-    command = [sys.executable, "-m", "pytest", "-q", "-o", "addopts=--import-mode=importlib", f"tests/devices/{cases}.py"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-o",
+        "addopts=--import-mode=importlib",
+        f"tests/devices/{cases}.py",
+    ]
     result = subprocess.run(command, cwd=ROOT, env=os.environ | {"DEVICE": device}, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
