@@ -7,13 +7,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
+import numpy as np
+
 from rademacher_torch.certificates.held_out import class_limits
 from rademacher_torch.certificates.registry import CERTIFICATES
 from rademacher_torch.classes.protocol import FunctionClass
 from rademacher_torch.context import EvaluationContext
 from rademacher_torch.data.examples import Examples
 from rademacher_torch.data.record import RowRecord
-from rademacher_torch.data.training import TrainingSet
+from rademacher_torch.data.training import AUGMENTED, BLIND, TrainingSet
 from rademacher_torch.estimators.protocol import Estimator, EstimatorResult
 from rademacher_torch.estimators.registry import class_makers, estimators_for
 from rademacher_torch.evaluation import Evaluation
@@ -37,6 +39,11 @@ from rademacher_torch.state import RunState
 T = TypeVar("T")
 
 _DIVERGED = "Training diverged: the weights are not finite."
+_TESTED_AGAIN = (
+    "These rows have tested {tests} sets of weights, and each now has an equal share of delta. The certificates "
+    "that the others were given no longer stand beside this one: test them again."
+)
+_CHANCE_OVERLAP = 0.02  # of two validation sets that have nothing to do with each other
 _RISK_SHARE = 0.15  # of a check's income, for the training loss
 _FEWEST_TRAINING_ROWS = 128
 _NEARLY_ALL = 1.5  # a sample within this factor of the training set is not worth its uncertainty
@@ -102,8 +109,15 @@ class Assessment:
         reports = {}
         for number in filter(self.evaluation.has_rows, range(len(self.evaluation.loaders))):
             context = self._context(number, [state.trained, state.validated])
-            tests = len(state.tests) if state.tested.holds(context.held_out.fingerprints).any() else 1
+            before = self.evaluation.loaders[number].gather([state.tested])
+            is_repeated = before.is_seen.any() or before.unlocated or BLIND in before.blind_spots
+            is_repeated = is_repeated or state.tested.holds(before.fingerprints).any()
+            tests = len(state.tests) if is_repeated else 1
             report = self._report(context, math.log(tests), {})
+            if tests > 1:
+                note = _TESTED_AGAIN.format(tests=tests)
+                bounds = {name: replace(each, notes=(*each.notes, note)) for name, each in report.bounds.items()}
+                report = replace(report, bounds=bounds)
             if context.has_one_label_each and context.task.classes and not context.held_out.violations:
                 limits = class_limits(context.held_out, context.task.classes, context.delta / tests)
                 report = replace(report, classes=limits)
@@ -112,11 +126,24 @@ class Assessment:
         return replace(reports.pop(0), other_loaders=reports)
 
     def enter_validation_rows(self) -> None:
+        self._notice_a_new_split()
         self._enter_rows(self.state.validated)
 
     @property
     def _makers(self) -> Mapping[str, ClassMaker]:
         return class_makers(self.replicator.settings.classes)
+
+    def _notice_a_new_split(self) -> None:
+        """Augmentation hides the training rows. If only some validation rows are old, the rest were trained on."""
+        state = self.state
+        ranks = self.replicator.host.ranks
+        if AUGMENTED not in state.trained.blind_spots or self.replicator.settings.rows_recur:
+            return
+        rows = np.unique(np.concatenate(ranks.gather(self.evaluation.loaders[0].fingerprints())))
+        is_old = state.validated.holds(rows)
+        if _CHANCE_OVERLAP * len(rows) < is_old.sum() < len(state.validated):
+            state.trained.add(rows[~is_old])
+            state.trained.synchronize(ranks)
 
     def _enter_rows(self, record: RowRecord) -> None:
         for loader in self.evaluation.loaders:

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from rademacher_torch.arguments import check_count
@@ -23,6 +23,7 @@ from rademacher_torch.reporting.report import History, Position, Report
 from rademacher_torch.runtime.copying import check_not_sharded, is_lazy, unwrap
 from rademacher_torch.runtime.distributed import DistributedContext
 from rademacher_torch.runtime.host import Host, Replicator, Stage
+from rademacher_torch.runtime.lineage import descends_from, sketch
 from rademacher_torch.runtime.memory import is_out_of_memory
 from rademacher_torch.runtime.weights import parameters_checksum, weights_checksum
 from rademacher_torch.settings import Settings
@@ -82,6 +83,7 @@ class Monitor:
         self._is_finished = False
         self._history_before = History()
         self._trained_model: weakref.ref[nn.Module] | None = None
+        self._trained_sketch: list[Tensor] = []
         check_not_sharded(self.model)
         self.replicator = Replicator(self.model, self.settings, Host(DistributedContext.of_model(model)))
         self.watcher = TrainingWatcher(self.state, self.replicator, self.publisher.warn)
@@ -94,6 +96,9 @@ class Monitor:
 
     def watch(self, loader: Iterable[T]) -> Iterator[T]:
         """Yields the loader's own batches, and takes note of each. One call is one pass over the training data."""
+        log = self.watcher.log
+        if log.optimizers and not self.state.progress.batches and (steps := log.steps_in_state()):
+            self.pay_for_unknown_history(steps, 0)
         self.watcher.begin_pass(LoaderInfo.of(loader))
         try:
             for batch in loader:
@@ -159,15 +164,22 @@ class Monitor:
         else:
             self.watcher.replicator = self.replicator
 
+    def end_training(self) -> None:
+        self.watcher.log.stop()
+        if not is_lazy(self.model):
+            self._trained_sketch = sketch(self.model.parameters())
+
     def begin_anew_if_other_model(self) -> None:
-        """Weights that are back at the start, or a new module with unknown ones, begin another run, as in k-fold."""
+        """Weights that are back at the start, or a new module that owes nothing to training, begin another run."""
         state = self.state
         is_other = self._trained_model is not None and self._trained_model() is not self.model
         self._trained_model = weakref.ref(self.model)
         if not state.progress.batches or is_lazy(self.model):
             return
-        if state.start.is_at(self.model) or (is_other and not self.knows_weights()):
-            self.state = RunState.new(self.settings, state.accountant.runs + 1)
+        is_new = is_other or state.start.is_at(self.model)
+        if is_new and not descends_from(self.model, self._trained_sketch, state.start.sketch()):
+            self.state = replace(RunState.new(self.settings, state.accountant.runs + 1), tested=state.tested)
+            self.state.tests = state.tests
             self.begin_run(self.replicator.host, is_training=True)
 
     def knows_weights(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from rademacher_torch.certificates.norms import certify
-from rademacher_torch.data.batches import Batch
+from rademacher_torch.data.batches import Batch, as_tensors
 from rademacher_torch.data.fingerprints import likely_inputs, padding_ids
 from rademacher_torch.data.layout import BatchLayout
 from rademacher_torch.data.loaders import LoaderInfo
@@ -23,6 +23,10 @@ from rademacher_torch.runtime.weights import parameters_checksum
 from rademacher_torch.state import UNRECORDED, RunState
 
 _OTHER_RANKS = "Other ranks train on rows that were not recorded. No held-out example is among them."
+_UNWATCHED = (
+    "The optimizer made steps on batches that did not pass through watch, and they may have been these examples. "
+    "Pass every training loader through watch."
+)
 
 
 class TrainingWatcher:
@@ -49,10 +53,15 @@ class TrainingWatcher:
         self._has_start = False
         self._must_look = True
         self._found_schedulers: list[Any] | None = None
+        self._at_pass_start = state.progress.copy()
+        self._most_steps: int | None = None  # that the batches so far account for, while no pass is open
 
     def begin_pass(self, info: LoaderInfo) -> None:
         if self._passing is None:
             self._passing = self._new_data(TrainingData if self._keeps_batches else RecordedData)
+        self._look_for_unwatched_steps()
+        self._most_steps = None
+        self._at_pass_start = self._state.progress.copy()
         self._guarded(self._passing.begin_pass, info)
         self._state.progress.passes += 1
 
@@ -68,12 +77,17 @@ class TrainingWatcher:
                 self._read_first_batch(self._passing)
             else:
                 self.read_train_data()
+                self._state.keys.inputs = self._state.keys.inputs or likely_inputs(as_tensors(batch))
                 self._passing.layout = BatchLayout()
 
     def end_pass(self) -> None:
         if self._passing is not None:
             self._guarded(self._passing.end_pass)
             self.note_weights()
+            done = self._state.progress.since(self._at_pass_start)
+            # Gradients may have been left to accumulate, or all the batches collected first.
+            later_steps = int(done.steps < done.batches) if done.steps else done.batches
+            self._most_steps = self._state.progress.steps + later_steps
 
     def take_start(self) -> None:
         if not self._has_start and not is_lazy(self.replicator.model):
@@ -113,6 +127,7 @@ class TrainingWatcher:
         """Brings the record of rows up to date on all ranks, and returns the training set if it is known."""
         ranks = self.replicator.host.ranks
         self.flush()
+        self._look_for_unwatched_steps()
         if ranks.has_strangers:
             self._state.trained.assume(_OTHER_RANKS)
         self._state.trained.synchronize(ranks)
@@ -139,9 +154,19 @@ class TrainingWatcher:
         state.rates = self.log.unscheduled_rates()
         self.log.look_again()
         self._must_look = True
-        if self.replicator.host.schedulers is None and self._found_schedulers is None and state.progress.batches:
-            self._found_schedulers = find_plateau_schedulers(self.replicator.model)
-            state.accountant.watch_schedulers(self._found_schedulers)
+        if self._found_schedulers is None and state.progress.batches:
+            found = find_plateau_schedulers(self.replicator.model)
+            self._found_schedulers = [each for each in found if each not in self.replicator.host.schedulers]
+            state.accountant.watch_schedulers(self._schedulers)
+
+    @property
+    def _schedulers(self) -> list[Any]:
+        return [*self.replicator.host.schedulers, *(self._found_schedulers or ())]
+
+    def _look_for_unwatched_steps(self) -> None:
+        is_beyond = self._most_steps is not None and self._state.progress.steps > self._most_steps
+        if is_beyond and self.replicator.settings.train_data is None:
+            self._state.trained.refuse(_UNWATCHED)
 
     @property
     def _keeps_batches(self) -> bool:
@@ -151,7 +176,7 @@ class TrainingWatcher:
         state = self._state
         accountant = state.accountant
         reductions = accountant.reductions + accountant.unobserved
-        accountant.watch_schedulers(self.replicator.host.schedulers or self._found_schedulers or ())
+        accountant.watch_schedulers(self._schedulers)
         if not self._must_look:
             return
         self.note_weights()

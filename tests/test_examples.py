@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import AutoConfig
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -13,21 +14,29 @@ def run(capsys):
     return lambda name: (runpy.run_path(str(EXAMPLES / name), run_name="__main__"), capsys.readouterr().out)
 
 
+@pytest.mark.whole_budget
 def test_quickstart(run):
-    _, output = run("quickstart.py")
-    assert "Generalization report" in output
+    output = run("quickstart.py")[1]
+    assert "Is it overfitting? Yes, from epoch" in output
+    assert "The best of the run is" in output
+    assert "Can it memorize its data? Yes" in output
     assert output.strip().endswith("tensorboard --logdir lightning_logs")
     events = EventAccumulator("lightning_logs/version_0").Reload()
-    bounds, losses = events.Scalars("bound/estimated/linearized"), events.Scalars("risk/val")
-    assert len(bounds) == 15
-    assert all(bound.value > loss.value for bound, loss in zip(bounds, losses, strict=True))
-    assert bounds[-1].value < 1
+    bounds, losses, gaps = map(events.Scalars, ("bound/estimated/optimizer", "risk/val", "risk/gap"))
+    assert len(bounds) == 30
+    assert all(loss.value < bound.value < 1 for bound, loss in zip(bounds, losses, strict=True))
+    assert gaps[0].value < 0.05 < 0.15 < gaps[-1].value
 
 
 def test_plain_loop(run):
-    _, output = run("plain_loop.py")
-    assert "The error rate on new data is at most" in output
-    assert "on 400 examples: between" in output
+    output = run("plain_loop.py")[1]
+    assert output.count("The error rate on new data is at most") == 2
+    assert len(EventAccumulator("runs/plain_loop").Reload().Scalars("bound/certified/holdout_error")) == 20
+
+
+def test_no_validation_set(run):
+    names, _ = run("no_validation_set.py")
+    assert names["error_rate"] < names["bound"].value < 0.1
 
 
 def test_textbook(run):
@@ -54,8 +63,13 @@ def test_randomisation(run):
 
 
 def test_finetune_text(run):
-    _, output = run("finetune_text.py")
-    validation, bound = (
-        float(re.search(rf"{tag} +(\S+)", output)[1]) for tag in ("risk/val", "certified/holdout_loss")
+    try:
+        AutoConfig.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    except OSError:
+        pytest.skip("the Hugging Face hub cannot be reached")
+    output = run("finetune_text.py")[1]
+    assert "Are training and validation data alike? Probably not" in output
+    measured, bound = (
+        float(re.search(rf"  {tag} +(\S+)", output)[1]) for tag in ("risk/test", "bound/certified/test_loss")
     )
-    assert validation < bound < 0.6
+    assert measured < bound < 0.4

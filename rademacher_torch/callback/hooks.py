@@ -138,12 +138,15 @@ class RademacherCallback(Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._run.guard is not None:
             self._run.guard.leave(trainer)
-        if self._monitor is not None:
-            self._monitor.watcher.log.stop()
+        if self._monitor is not None and self._run.guard is not None:
+            self._monitor.end_training()
         self._run = _Run()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "")
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._run.is_chosen = lightning_host.was_chosen_by_validation(checkpoint, trainer.ckpt_path)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.ckpt_path is None:
@@ -158,6 +161,8 @@ class RademacherCallback(Callback):
             monitor.publisher.warn(text)
         if trainer.global_step > 0 and not self._run.has_state and not monitor.state.progress.batches:
             monitor.pay_for_unknown_history(trainer.global_step, 0)
+        if self._run.is_chosen:
+            monitor.state.accountant.stop_early()
         monitor.watcher.only_records = not self._run.is_watching
         monitor.replicator.host.schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
         monitor.watcher.log.follow(trainer.optimizers)
@@ -355,6 +360,7 @@ class _Run:
     Attributes:
         is_watching: There will be checks. Otherwise the training rows are only recorded, for a later test.
         has_state: The checkpoint held this callback's state, with ``resumed_scalars`` if they were of its weights.
+        is_chosen: The validation set chose that checkpoint.
         step: Where Lightning logs the latest training batch.
         tags: Those in ``callback_metrics``.
         is_stale: Training has gone on since they were set.
@@ -364,6 +370,7 @@ class _Run:
     guard: metrics.BeforeCheckpoints | None = None
     is_watching: bool = True
     has_state: bool = False
+    is_chosen: bool = False
     resumed_scalars: dict[str, float] = field(default_factory=dict)
     has_trained: bool = False
     epoch: int | None = None

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -35,7 +36,6 @@ def host_of(trainer: Trainer) -> Host:
         device=trainer.strategy.root_device,
         step=partial(_step, trainer),
         transfer=partial(_transfer_on_copies, trainer),
-        schedulers=[],
     )
 
 
@@ -169,6 +169,19 @@ def planned_checks(trainer: Trainer, batch_idx: int) -> int:
         if steps <= 0:
             break
     return checks
+
+
+def was_chosen_by_validation(checkpoint: Mapping[str, Any], path: object) -> bool:
+    """Whether it was saved for its score or by early stopping, as far as the other callbacks' state in it tells."""
+    is_last = "last" in PurePath(str(path)).name
+    for state in checkpoint.get("callbacks", {}).values():
+        if not isinstance(state, Mapping):
+            continue
+        has_stopped = "wait_count" in state and (state["stopped_epoch"] or state["wait_count"] >= state["patience"] > 0)
+        is_monitored = "best_k_models" in state and state["monitor"] not in (None, "step", "epoch")
+        if has_stopped or (is_monitored and not is_last):
+            return True
+    return False
 
 
 def is_last_step(trainer: Trainer) -> bool:

@@ -66,11 +66,11 @@ class ConfidenceAccountant:
         self.known: dict[str, bool] = {}
 
     def plan(self, checks: int) -> None:
-        """Gives the next ``checks`` equal shares."""
+        """Gives the next ``checks`` equal shares. A shorter plan raises none, as the rows may have cut it short."""
         if checks == self.planned or checks == 0:
             return
         if self.planned:
-            log_total = self.log_planned_share + math.log(self.planned)
+            log_total = self.log_planned_share + math.log(min(self.planned, checks))
         elif self.has_planned:
             log_total = self._extend()
         else:
@@ -103,7 +103,9 @@ class ConfidenceAccountant:
         """Pays for parameters that were set by anything but training steps."""
         if parameters in self.expected:
             return
-        if self.checks and parameters in self.known:
+        if parameters in self.known:
+            if not self.checks:  # a validation loop of the user's own may have chosen them
+                self.log_last_share = self._extend()
             self._branch(math.log(len(self.known)))
         elif self.checks and self.expected and not was_trained:  # it may have blended any of the earlier weights
             self._branch(self.checks * math.log(2))
@@ -130,6 +132,7 @@ class ConfidenceAccountant:
             self.has_planned = False
             self.log_reserve += math.log(formulas.sequence_share(steps)) - math.log(self.extensions + 1)
             self.log_last_share = self.log_reserve
+            self.log_reserve += math.log(1 - SIDE_SHARE)
             self.extensions = 0
             self.unobserved += decisions
 
@@ -155,7 +158,8 @@ class ConfidenceAccountant:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """An earlier state gives nothing back. If its weights are loaded too, ``observe`` pays for that."""
-        if state["checks"] >= self.checks:
+        is_as_spent = state["checks"] == self.checks and state["log_last_share"] <= self.log_last_share
+        if state["checks"] > self.checks or is_as_spent:
             vars(self).update({name: _copied(state[name]) for name in _STORED})
 
     def _extend(self) -> float:

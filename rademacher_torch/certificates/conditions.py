@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rademacher_torch.data.batches import Batch, describe
 from rademacher_torch.data.examples import Examples
-from rademacher_torch.data.fingerprints import padding_ids
+from rademacher_torch.data.fingerprints import Fingerprints, padding_ids
 from rademacher_torch.data.freshness import first_occurrences, row_fingerprints
 from rademacher_torch.data.reading import Data, read_examples
 from rademacher_torch.data.record import Flags
@@ -33,11 +33,12 @@ COMPLETE_STATE = "The architecture was chosen without these examples, and traini
 
 @dataclass(frozen=True)
 class Options:
-    """``seen`` are examples on which the start was trained."""
+    """``seen`` are examples on which the start was trained, and ``seen_inputs`` the fingerprints of any others."""
 
     predict: Predict | None
     rows_recur: bool
     seen: Data = None
+    seen_inputs: tuple[Fingerprints, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,13 @@ class CheckedSample:
         seen = np.empty(0, np.uint64) if options.seen is None else fingerprints_of(read_examples(options.seen))
         if rows is None or seen is None:
             return cls(examples, class_dim, is_first, ~is_first, (BLIND,))
-        return cls(examples, class_dim, first_occurrences(rows), np.isin(rows, seen), ())
+        return cls(
+            examples,
+            class_dim,
+            first_occurrences(rows),
+            np.isin(rows, np.concatenate([seen, *options.seen_inputs])),
+            (),
+        )
 
 
 def run_batch(replica: ModelReplica, batch: Batch, count: int) -> tuple[Tensor, Any]:

@@ -12,17 +12,18 @@ from rademacher_torch.context import EvaluationContext
 from rademacher_torch.data.held_out import HeldOutRows
 from rademacher_torch.results import RECUR_BY_NATURE, WITHIN_EXAMPLES, Bound
 
+_UNSEEN_AT_THE_START = "The weights that the run began with were neither trained on these examples nor chosen by them."
 _BETTING = "Held-out, betting form: prod_i (1 + bet_i (L - loss_i)) <= candidates / delta"
 
 
 @dataclass(frozen=True)
 class _Counted:
-    """The values that enter a certificate.
+    """The values that enter a certificate, in random order.
 
     Attributes:
         mean: The larger of their means with and without the repeats.
         n: How many distinct rows they come from.
-        is_plain: Each is one independent draw, and they are in random order.
+        is_plain: Each is one independent draw.
     """
 
     values: npt.NDArray[np.float64]
@@ -40,14 +41,15 @@ class _Counted:
         is_first = np.concatenate([np.diff(keys, prepend=0) > 0, np.ones(rows.missing, bool)])
         mean = max(values.mean(), values[is_first].mean())
         is_plain = bool(is_first.all()) and not rows.unlocated and not rows.missing
+        values = np.random.default_rng(0).permutation(values)
         return cls(values, float(mean), int(is_first.sum()), is_plain)
 
     def bound(self, delta: float, log_candidates: float) -> Bound:
         """For any loss in [0, 1]."""
         bound = holdout_loss_bound(self.mean, self.n, delta, log_candidates)
-        if not self.is_plain:
-            return bound
         limit = formulas.betting_upper(self.values, log_candidates - math.log(delta))
+        if not self.is_plain and bound.value >= limit:  # repeats may be chance or copies, and the larger covers both
+            return bound
         terms = {"held-out loss": self.mean, "confidence": max(limit - self.mean, 0.0)}
         return replace(bound, terms=terms, theorem=_BETTING)
 
@@ -92,7 +94,7 @@ def _explained(bound: Bound, context: EvaluationContext) -> Bound:
     stated = (RECUR_BY_NATURE,) if context.settings.rows_recur else ()
     return replace(
         bound,
-        assumptions=(*bound.assumptions, *stated, *rows.blind_spots),
+        assumptions=(*bound.assumptions, _UNSEEN_AT_THE_START, *stated, *rows.blind_spots),
         details=bound.details | {name: count for name, count in counts.items() if count},
     )
 

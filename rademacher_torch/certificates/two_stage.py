@@ -3,11 +3,12 @@
 import copy
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from rademacher_torch.arguments import check_delta
@@ -15,11 +16,15 @@ from rademacher_torch.certificates import conditions
 from rademacher_torch.certificates.rounding import RoundedBound, round_and_certify
 from rademacher_torch.data.batches import select_rows
 from rademacher_torch.data.examples import Indices
+from rademacher_torch.data.fingerprints import Fingerprints, fingerprints, padding_ids
 from rademacher_torch.data.reading import Data, from_batch
 from rademacher_torch.runtime.adapters import Predict
+from rademacher_torch.runtime.copying import is_lazy
 from rademacher_torch.runtime.random_state import seeded
+from rademacher_torch.runtime.weights import weights_checksum
 
 _UNTOUCHED = "Before this call the model had not seen the examples, and train used only those that it was given."
+_TRAINED: set[str | None] = set()  # checksums, by which a notebook's cell that runs twice is known
 
 
 def train_and_certify(
@@ -59,15 +64,30 @@ def train_and_certify(
         raise ValueError(f"first_share = {first_share} must leave some of the {n} examples on each side.")
     first_rows, other_rows = np.split(torch.randperm(n, generator=seeded(seed)).numpy(), [first_count])
 
-    train(model, _part(data, first_rows))
+    untrained = None if is_lazy(model) else weights_checksum(model)
+    if untrained in _TRAINED:
+        raise ValueError(
+            "An earlier call trained these weights, so they may have seen every example. Build a new model."
+        )
+    inputs: list[Fingerprints] = []
+    with model.register_forward_pre_hook(partial(_record_inputs, inputs)):
+        train(model, _part(data, first_rows))
     start = copy.deepcopy(model.state_dict())
     train(model, data)
-    options = conditions.Options(predict, rows_recur, seen=_part(data, first_rows))
+    _TRAINED.update({weights_checksum(start), weights_checksum(model)} - {untrained})
+    options = conditions.Options(predict, rows_recur, _part(data, first_rows), tuple(inputs))
     bound = round_and_certify(
         model, _part(data, other_rows), start, delta, options, steps, progress, is_trained_start=True
     )
     assumptions = (_UNTOUCHED if each == conditions.INDEPENDENT_START else each for each in bound.assumptions)
     return replace(bound, assumptions=tuple(assumptions))
+
+
+def _record_inputs(found: list[Fingerprints], model: nn.Module, inputs: tuple[Any, ...]) -> None:
+    """``train`` may use more than the part that it was given."""
+    if inputs and isinstance(inputs[0], Tensor) and inputs[0].dim() and torch.is_grad_enabled():
+        rows = fingerprints(inputs[0].detach(), len(inputs[0]), ["batch"], padding_ids(model))
+        found += [] if rows is None else [rows]
 
 
 def _part(data: Data, rows: Indices) -> Data:

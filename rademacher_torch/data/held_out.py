@@ -10,7 +10,7 @@ from rademacher_torch.data.fingerprints import Fingerprints
 from rademacher_torch.data.intake import Intake, RowKeys
 from rademacher_torch.data.kept import ROW, Block, KeptExamples, Rows
 from rademacher_torch.data.layout import BatchLayout
-from rademacher_torch.data.loaders import LoaderInfo
+from rademacher_torch.data.loaders import LoaderInfo, distinct_rows
 from rademacher_torch.data.reading import examples_of
 from rademacher_torch.data.record import Flags, RowRecord
 from rademacher_torch.data.training import BLIND
@@ -20,6 +20,7 @@ from rademacher_torch.runtime.risk import SCORE, Scores
 Scorer = Callable[[Examples], Scores]
 
 _MULTIPLIED = "The batches hold more rows than the loader has examples, so the rows are not independent."
+_VIEWS = "The loader gives some examples several times, in different forms, so the rows are not independent."
 _NOT_KEPT = "The examples exceed `memory` and cannot be sampled by row, so they cannot be measured again."
 
 
@@ -95,9 +96,13 @@ class HeldOutData:
         if violation not in self.info.violations:
             self.info = replace(self.info, violations=(*self.info.violations, violation))
 
+    def fingerprints(self) -> Fingerprints:
+        """Of this rank's rows."""
+        return np.concatenate(self._rows)["content"].copy()
+
     def enter_into(self, record: RowRecord) -> None:
         if not self.intake.is_blind:
-            record.add(np.concatenate(self._rows)["content"].copy())
+            record.add(self.fingerprints())
         if self.info.rows is not None:
             record.add_indices(self.info.dataset, self.info.rows)
 
@@ -113,6 +118,10 @@ class HeldOutData:
         rows = rows[order]
         is_first = np.ones(len(rows), bool)
         is_first[1:] = rows["key"][1:] != rows["key"][:-1]
+        violations = [violation for shard in shards for violation in shard.violations]
+        violations += [violation for record in records for violation in record.violations]
+        if self.info.rows is not None and self._has_views(int(is_first.sum())):
+            violations.append(_VIEWS)
         blind_spots = [spot for record in records for spot in record.blind_spots]
         if any(shard.is_blind for shard in shards):
             blind_spots.append(BLIND)
@@ -123,10 +132,16 @@ class HeldOutData:
             is_first=is_first,
             unlocated=sum(shard.unlocated for shard in shards),
             missing=sum(shard.missing for shard in shards),
-            violations=tuple(dict.fromkeys(violation for shard in shards for violation in shard.violations)),
+            violations=tuple(dict.fromkeys(violations)),
             blind_spots=tuple(dict.fromkeys(blind_spots)),
             checksum=self.checksum(),
         )
+
+    def _has_views(self, distinct: int) -> bool:
+        """Whether more rows differ than the indices allow."""
+        assert self.info.rows is not None
+        examples = len(distinct_rows(self.info.dataset, self.info.rows))
+        return examples < len(self.info.rows) and distinct > examples
 
     def _score(self, block: Block, layout: BatchLayout, score: Scorer) -> None:
         self._scores.append(score(replace(examples_of(block.batch, layout), batch_size=self.batch_size)))

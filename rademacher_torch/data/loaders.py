@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils import data as torch_data
+from tqdm import tqdm
 
 from rademacher_torch.data.examples import Indices
 
@@ -41,6 +42,8 @@ class LoaderInfo:
 
     @classmethod
     def of(cls, loader: Any) -> "LoaderInfo":
+        if isinstance(loader, tqdm):
+            loader = loader.iterable
         batch_sampler = getattr(loader, "batch_sampler", None)
         if batch_sampler is None:
             return cls()

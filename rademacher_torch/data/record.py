@@ -23,10 +23,12 @@ class RowRecord:
 
     Attributes:
         blind_spots: What the record cannot see, worded as assumptions.
+        violations: Why no row can be taken for unseen.
     """
 
     def __init__(self) -> None:
         self.blind_spots: list[str] = []
+        self.violations: list[str] = []
         self._fingerprints = np.empty(0, np.uint64)  # sorted
         self._indices: dict[str, Flags] = {}
         self._unshared: list[Fingerprints] = []
@@ -56,6 +58,10 @@ class RowRecord:
     def assume(self, blind_spot: str) -> None:
         if blind_spot not in self.blind_spots:
             self.blind_spots.append(blind_spot)
+
+    def refuse(self, violation: str) -> None:
+        if violation not in self.violations:
+            self.violations.append(violation)
 
     def synchronize(self, ranks: DistributedContext) -> None:
         for unshared, indices, blind_spots in ranks.gather((self._unshared, self._indices, list(self.blind_spots))):
@@ -94,6 +100,7 @@ class RowRecord:
             "fingerprints": torch.from_numpy(self._fingerprints.view(np.int64)),
             "indices": {name: torch.from_numpy(np.packbits(flags)) for name, flags in self._indices.items()},
             "blind_spots": list(self.blind_spots),
+            "violations": list(self.violations),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -104,6 +111,8 @@ class RowRecord:
             self._merge_indices({name: np.unpackbits(bits.cpu().numpy(), count=length).astype(bool)})
         for blind_spot in state["blind_spots"]:
             self.assume(blind_spot)
+        for violation in state["violations"]:
+            self.refuse(violation)
 
     def _insert(self, *parts: Fingerprints) -> None:
         if not parts:

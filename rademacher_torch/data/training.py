@@ -3,6 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+from torch.utils.data import Subset
+
 from rademacher_torch.data.batches import Batch, named_leaves
 from rademacher_torch.data.fingerprints import fingerprints, likely_inputs
 from rademacher_torch.data.intake import Intake, RowKeys
@@ -13,6 +16,10 @@ from rademacher_torch.data.record import RowRecord
 from rademacher_torch.runtime.distributed import DistributedContext
 
 BLIND = "Some rows could not be fingerprinted. None of them occurs twice, or in both training and held-out data."
+AUGMENTED = (
+    "The training rows change from pass to pass, so they could be compared only by their indices in a shared dataset. "
+    "No held-out example is a training example in another form."
+)
 _CHANGING = (
     "The training rows change from pass to pass, as under augmentation, so they are no plain sample of the "
     "distribution. Pass the plain examples as train_data."
@@ -74,6 +81,8 @@ class TrainingData:
         self.intake.begin_pass()
         if info.rows is not None:
             self._record.add_indices(info.dataset, info.rows)
+        elif isinstance(info.dataset, Subset):  # a sampler of the user's may yield any of its rows
+            self._record.add_indices(info.dataset, np.arange(len(info.dataset)))
 
     def add(self, batch: Batch) -> None:
         self.intake.add(batch)
@@ -111,6 +120,7 @@ class TrainingData:
         violations = self.info.violations
         if self._rows_change():
             violations += (_CHANGING,)
+            self._record.assume(AUGMENTED)
         is_in_first_pass = not self._has_finished_a_pass
         if is_in_first_pass and self.intake.in_pass < (self.info.own_count or 0) - self._batch_size:
             violations += (_UNFINISHED,)

@@ -19,7 +19,7 @@ from rademacher_torch.fitting.search import MEMORIZED, Search
 from rademacher_torch.functional.curve import sample_sizes
 from rademacher_torch.losses import MarginLoss
 from rademacher_torch.results import Memorization, Scalar
-from rademacher_torch.runtime.budget import RUN_FLOOR, Budget
+from rademacher_torch.runtime.budget import Budget
 from rademacher_torch.runtime.random_state import derive_seed, seeded
 from rademacher_torch.runtime.weights import trainable
 from rademacher_torch.signs import draw_signs
@@ -27,7 +27,7 @@ from rademacher_torch.targets import IGNORED
 
 _SHARE = 0.8  # of what is left at the end
 _WIDE = 4  # weights for each example, at which all examples are tried first and the search is likely to end early
-_FLOORS_IF_WIDE = 1.25  # it may then take this many times the run's floor, at the expense of `fitted`
+LEAST_WORK_IF_WIDE = 2.5e11  # which it may then take, at the expense of `fitted`
 _DESCRIPTION = "The most training examples on which the architecture, with free weights, fitted 99% of random labels."
 
 
@@ -64,7 +64,7 @@ class MemorizationEstimator(Estimator):
         plan = plan_for_loss(replica, context.task.loss, radii, context.val.examples, context.cost)
         unfinished: tuple[float, int] | None = None
         sizes = [size for size in sample_sizes(len(context.val_batches[0]), n) if size > self._memorized]
-        most_work = max(work, _FLOORS_IF_WIDE * RUN_FLOOR)
+        most_work = max(work, LEAST_WORK_IF_WIDE)
         is_wide = context.cost.weights >= _WIDE * n
         if sizes and is_wide and search_work(replica, plan, n, STEPS_TO_THE_CEILING) <= most_work:
             sizes = [n, *sizes[:-1]]

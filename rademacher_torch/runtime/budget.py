@@ -8,8 +8,9 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-RUN_FLOOR = 2.0e11  # about two seconds of one core, once for a run
-_FLOOR_FOR_CHECKS = 0.4  # the rest is held back for the end
+# Once for a run, and together about two seconds of one core.
+FLOOR_FOR_CHECKS = 8e10
+FLOOR_FOR_THE_END = 1.2e11
 _UNPLANNED_CHECKS = 10  # how many more to expect where there is no plan
 _SECONDS_BEFORE_A_BAR = 2.0
 
@@ -26,8 +27,8 @@ class Budget:
 
     balance: float = 0.0
     income: float = 0.0
-    floor_for_checks: float = _FLOOR_FOR_CHECKS * RUN_FLOOR
-    floor_for_the_end: float = (1 - _FLOOR_FOR_CHECKS) * RUN_FLOOR
+    floor_for_checks: float = FLOOR_FOR_CHECKS
+    floor_for_the_end: float = field(default_factory=lambda: FLOOR_FOR_THE_END)
     _bar: Any = field(default=None, repr=False, compare=False)
     _balance_at_start: float = field(default=0.0, repr=False, compare=False)
 

@@ -34,7 +34,7 @@ class Host:
         device: Where to run replicas, if not where the model is.
         step: The user's step for a stage and a loader's number.
         transfer: Makes a function that does to ``train_data`` what is done to the loaders' batches.
-        schedulers: All of them. None if they have to be looked for.
+        schedulers: Those that the framework steps. Others are looked for.
     """
 
     ranks: DistributedContext = SINGLE_PROCESS
@@ -43,7 +43,7 @@ class Host:
     device: torch.device | None = None
     step: Callable[[Stage, int], Step | None] = lambda stage, number: None
     transfer: Callable[[], Callable[[Batch], Batch]] = lambda: lambda batch: batch
-    schedulers: Sequence[Any] | None = None
+    schedulers: Sequence[Any] = ()
 
 
 class Replicator:

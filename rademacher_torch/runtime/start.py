@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from rademacher_torch.runtime.lineage import sketch
 from rademacher_torch.runtime.weights import Weights, all_tensors, match_start, plain_name, tensor_checksums
 
 
@@ -49,6 +50,9 @@ class Start:
         """The names of the tensors that have left it."""
         now = tensor_checksums(all_tensors(model))
         return {name for name, checksum in now.items() if self._checksums.get(plain_name(name), checksum) != checksum}
+
+    def sketch(self) -> list[Tensor]:
+        return sketch(self._weights.values())
 
     def is_at(self, model: nn.Module) -> bool:
         return bool(self) and not self.moved(model)

@@ -63,7 +63,7 @@ def test_the_best_of_100_checkpoints_is_covered_and_an_unpaid_choice_is_caught(n
 
 
 @pytest.mark.parametrize(
-    "distribution", [stats.bernoulli(0.3), stats.bernoulli(0.01), stats.beta(0.1, 1), stats.beta(20, 30)], ids=str
+    "distribution", [stats.bernoulli(0.3), stats.bernoulli(0.01), stats.beta(0.1, 1), stats.beta(20, 30)]
 )
 @pytest.mark.parametrize("n", [5, 300])
 def test_the_betting_bound_covers_and_a_careless_one_is_caught(distribution, n):

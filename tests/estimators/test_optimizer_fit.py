@@ -121,7 +121,6 @@ WAYS = {
     "a check every third epoch": (Table, {"check_val_every_n_epoch": 3}, 0.01),
     "a single epoch, half done": (Table, {"max_steps": 8, "val_check_interval": 2}, 0.05),
     "another validation batch size": (Table, {"val_batch": 500}, 0.01),
-    "rare ids under Adam": (with_optimizer(torch.optim.Adam, lr=0.03), {}, 0.45),
     "Adagrad": (with_optimizer(torch.optim.Adagrad, lr=0.2), {"max_epochs": 1}, 0.01),
 }
 
@@ -135,6 +134,14 @@ def test_it_follows_the_real_training(name):
     assert 2 * report.complexities["optimizer"].value == pytest.approx(gap, rel=tolerance)
     assert report.bounds["estimated/optimizer"].value > report.val.loss
     assert "shift" not in report.findings
+
+
+def test_rare_ids_under_adam_are_not_understated():
+    """The replica meets each id with an empty second moment, so its k-th step is up to sqrt(k) times too long."""
+    module = with_optimizer(torch.optim.Adam, lr=0.03)()
+    report = run(module, own_ids(0, N), own_ids(N, VAL), RademacherCallback(QUICK, budget=None))
+    gap = report.val.loss - report.train.loss
+    assert 0.05 < gap <= 2 * report.complexities["optimizer"].value <= 2 * gap
 
 
 def noisy(count, seed, shift=0.0):

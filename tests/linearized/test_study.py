@@ -28,7 +28,10 @@ def test_the_study_measures_the_bound_that_users_get(points, monkeypatch):
     report = generalization_report(point.model, point.data.train, point.data.val, start=point.start, classes=classes)
     row = measure(point)
     assert row.test_loss < row.bound < 1
-    assert row.bound == pytest.approx(report.bounds["estimated/linearized"].value, rel=1e-5)
+    bound = report.bounds["estimated/linearized"]
+    start_gap = row.estimate - 2 * found.value  # the study takes all examples for it, and the report only enough
+    assert bound.terms.get("gap at the start", 0.0) == pytest.approx(start_gap, abs=0.005)
+    assert row.bound - start_gap == pytest.approx(bound.value - bound.terms.get("gap at the start", 0.0), rel=1e-5)
 
 
 def test_the_tables_count_misses_and_keep_checkpoints_without_a_gap(points):

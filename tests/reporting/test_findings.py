@@ -1,0 +1,97 @@
+"""Seeded runs that are built to have a condition, and to lack it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from rademacher_torch import Monitor, OptimizerClass
+
+CONDITIONS = {"overfitting", "underfitting", "shift", "overlap", "imbalance", "noise_fit"}
+
+
+def blobs(n, distance=5.0, wrong=0.0, rare=None):
+    y = torch.randint(4, (n,)) if rare is None else (torch.rand(n) < rare).long()
+    x = torch.randn(n, 30) + distance * F.one_hot(y, 30)
+    return x, y.where(torch.rand(n) >= wrong, torch.randint(4, (n,)))
+
+
+def parity(n):
+    x = torch.randn(n, 30)
+    return x, (x[:, 0] * x[:, 1] > 0).long()
+
+
+def network(width=128):
+    return nn.Sequential(nn.Linear(30, width), nn.ReLU(), nn.Linear(width, 4))
+
+
+def batches(pair):
+    return list(zip(*(column.split(64) for column in pair), strict=True))
+
+
+def trained(model, train, val, epochs=3):
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    monitor = Monitor(model, optimizer, checks=epochs, classes={"optimizer": OptimizerClass})
+    reports = []
+    for _ in range(epochs):
+        for x, y in monitor.watch(batches(train)):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+        reports.append(monitor.check(batches(val)))
+    return monitor, reports
+
+
+def leaky():
+    train, val = blobs(1000), blobs(500)
+    return network(), train, tuple(torch.cat([own, seen[:50]]) for own, seen in zip(val, train, strict=True))
+
+
+RUNS = {
+    "healthy": (lambda: (network(), blobs(1000), blobs(500)), set()),
+    "healthy, with a small validation set": (lambda: (network(), blobs(1000), blobs(40)), set()),
+    "wrong labels": (
+        lambda: (network(), blobs(400, wrong=0.3), blobs(800, wrong=0.3), 20),
+        {"overfitting", "noise_fit"},
+    ),
+    "a line for a parity": (lambda: (nn.Linear(30, 2), parity(4000), parity(1000)), {"underfitting"}),
+    "fainter validation inputs": (lambda: (network(), blobs(1000), blobs(500, distance=1.5)), {"shift"}),
+    "noisier validation labels": (lambda: (network(), blobs(1000), blobs(500, wrong=0.4)), {"shift"}),
+    "a leak": (leaky, {"overlap"}),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Monitor")
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("name", RUNS)
+def test_each_condition_is_found_and_no_other(name, seed):
+    torch.manual_seed(seed)
+    build, expected = RUNS[name]
+    monitor, _ = trained(*build())
+    found = monitor.finish().findings
+    assert found.keys() & CONDITIONS == expected
+    assert next(iter(found)) == "promise"
+
+
+@pytest.mark.parametrize(("distance", "is_found"), [(0.0, True), (8.0, False)])
+def test_imbalance_is_found_where_the_rare_class_is_not_learned(distance, is_found):
+    monitor, _ = trained(nn.Linear(30, 2), blobs(4000, distance, rare=0.05), blobs(1000, distance, rare=0.05))
+    assert ("imbalance" in monitor.finish().findings) == is_found
+
+
+def test_overfitting_names_its_first_epoch_and_the_best_checkpoint():
+    _, reports = trained(network(), blobs(400, wrong=0.3), blobs(800, wrong=0.3), 20)
+    last_without = max(epoch for epoch, report in enumerate(reports) if "overfitting" not in report.findings)
+    assert f"from epoch {last_without + 1}:" in reports[-1].findings["overfitting"]
+    promises = [report.bounds["certified/holdout_error"].value for report in reports]
+    assert f"weights of epoch {promises.index(min(promises))} " in reports[-1].findings["promise"]
+
+
+def test_a_shift_stands_across_a_resume_until_the_validation_set_changes():
+    model = network()
+    train, shifted = blobs(400), blobs(500, wrong=0.6)
+    monitor, _ = trained(model, train, shifted, 25)
+    resumed = Monitor(model, classes={})
+    resumed.load_state_dict(monitor.state_dict())
+    assert "shift" in resumed.check(batches(shifted)).findings
+    assert "shift" not in resumed.check(batches(blobs(500))).findings
