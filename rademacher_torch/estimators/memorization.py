@@ -11,7 +11,7 @@ from rademacher_torch.classes.model import ModelClass
 from rademacher_torch.context import EvaluationContext
 from rademacher_torch.data.kept import KeptSample
 from rademacher_torch.estimators.protocol import Estimator, EstimatorResult
-from rademacher_torch.estimators.searching import STEPS_TO_THE_CEILING, run_search, search_work
+from rademacher_torch.estimators.searching import STEPS_TO_CONVERGE, STEPS_TO_THE_CEILING, run_search, search_work
 from rademacher_torch.fitting.objectives import Labels, MarginObjective, Objective, Phase
 from rademacher_torch.fitting.planning import plan_for_loss
 from rademacher_torch.fitting.problem import Plan
@@ -69,8 +69,10 @@ class MemorizationEstimator(Estimator):
         if sizes and is_wide and search_work(replica, plan, n, STEPS_TO_THE_CEILING) <= most_work:
             sizes = [n, *sizes[:-1]]
             work = most_work
+        refuted: tuple[float, int] | None = None
         for size in sizes:
-            if size <= self._memorized or search_work(replica, plan, size, STEPS_TO_THE_CEILING) > work:
+            steps = STEPS_TO_CONVERGE if refuted else STEPS_TO_THE_CEILING
+            if size <= self._memorized or (refuted and size < n) or search_work(replica, plan, size, steps) > work:
                 continue
             sample = context.train.sample(size)
             search, fitted = self._fit(context, plan, sample, work, budget)
@@ -78,15 +80,15 @@ class MemorizationEstimator(Estimator):
             budget.spend(search.work)
             if fitted >= MEMORIZED:
                 self._memorized = len(sample)
-            elif search.converged:  # no larger sample can be memorized either
-                return Memorization(n, min(self._memorized, n), fitted, len(sample), is_settled=True)
+            elif search.converged:  # no larger sample can be memorized either, and only the share of all is of interest
+                refuted = (fitted, len(sample))
             else:
                 unfinished = unfinished or (fitted, len(sample))
         memorized = min(self._memorized, n)
         if memorized == n:
             return Memorization(n, n, None, None, is_settled=True)
-        share, tried = unfinished or (None, None)
-        return Memorization(n, memorized, share, tried, is_settled=False)
+        share, tried = refuted or unfinished or (None, None)
+        return Memorization(n, memorized, share, tried, is_settled=refuted is not None)
 
     def _fit(
         self, context: EvaluationContext, plan: Plan, sample: KeptSample, work: float, budget: Budget

@@ -80,6 +80,6 @@ def with_history(report: Report, history: History) -> Report:
     if report.val is not None and report.train is not None and report.gap_estimate and is_gap_unexplained(report):
         shift = Shift(report.position.epoch, report.val.loss - report.train.loss, report.gap_estimate[0], report.rows)
     gap_since = None
-    if is_overfitting(report):
+    if is_overfitting(replace(report, history=History(shift=shift))):
         gap_since = report.position.epoch if history.gap_since is None else history.gap_since
     return replace(report, history=History(best, gap_since, shift))

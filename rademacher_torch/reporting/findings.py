@@ -64,10 +64,11 @@ def is_gap_unexplained(report: "Report") -> bool:
 
 
 def is_overfitting(report: "Report") -> bool:
+    """Under a shift the validation set cannot tell, as both the measured and the estimated gap rest on it."""
     measured = _gap(report)
-    if measured is None or report.train is None:
+    if measured is None or report.train is None or report.history.shift is not None:
         return False
-    gap, stderr = report.gap_estimate if is_gap_unexplained(report) and report.gap_estimate else measured
+    gap, stderr = measured
     return gap > max(_STANDARD_ERRORS * stderr, _NOTABLE_GAP, _MINOR_PART * report.train.loss)
 
 

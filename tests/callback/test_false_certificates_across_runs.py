@@ -138,11 +138,11 @@ def test_resuming_from_a_checkpoint_that_validation_chose(chosen_by):
 def test_a_sweep_pays_for_every_test_also_under_a_random_transform():
     test_loader = DataLoader(jittered(coins(80, 1)), 64)
     callback = certifying()
+    sets = split(0)
     for tests in range(1, 4):
-        trainer, module = memorize(callback, *split(0))
+        trainer, module = memorize(callback, *sets)
         trainer.test(module, test_loader, verbose=False)
         assert callback.test_report.promise[1].details["ln(candidates)"] == pytest.approx(math.log(tests))
-        torch.manual_seed(100 + tests)
 
 
 class OwnPlateau(Memorizer):

@@ -1,5 +1,6 @@
 """Reads real runs from their event files, and through TensorBoard's own server on loopback."""
 
+import html
 import json
 import re
 import subprocess
@@ -56,7 +57,7 @@ def test_the_page(get):
     assert list(tags) == ["run"]
     own = {tag: about for tag, about in tags["run"].items() if tag not in ("p-val_loss", "p-epoch", "p-hp_metric")}
     assert [tag for tag, about in own.items() if not about["description"]] == []
-    assert "not your own val_loss" in own["p-risk/val"]["description"]
+    assert "not your own val_loss" in html.unescape(own["p-risk/val"]["description"])
     points = get("plugin/scalars/scalars", run="run", tag="p-bound/certified/holdout_loss")
     assert [step for _, step, _ in points] == [5, 11]
     assert points[-1][2] == logged(trainer)["bound/certified/holdout_loss"]

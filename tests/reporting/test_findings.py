@@ -7,7 +7,7 @@ from torch import nn
 
 from rademacher_torch import Monitor, OptimizerClass
 
-CONDITIONS = {"overfitting", "underfitting", "shift", "overlap", "imbalance", "noise_fit"}
+CONDITIONS = {"overfitting", "underfitting", "shift", "overlap", "imbalance"}
 
 
 def blobs(n, distance=5.0, wrong=0.0, rare=None):
@@ -52,7 +52,7 @@ RUNS = {
     "healthy, with a small validation set": (lambda: (network(), blobs(1000), blobs(40)), set()),
     "wrong labels": (
         lambda: (network(), blobs(400, wrong=0.3), blobs(800, wrong=0.3), 20),
-        {"overfitting", "noise_fit"},
+        {"overfitting"},
     ),
     "a line for a parity": (lambda: (nn.Linear(30, 2), parity(4000), parity(1000)), {"underfitting"}),
     "fainter validation inputs": (lambda: (network(), blobs(1000), blobs(500, distance=1.5)), {"shift"}),
@@ -83,6 +83,7 @@ def test_overfitting_names_its_first_epoch_and_the_best_checkpoint():
     _, reports = trained(network(), blobs(400, wrong=0.3), blobs(800, wrong=0.3), 20)
     last_without = max(epoch for epoch, report in enumerate(reports) if "overfitting" not in report.findings)
     assert f"from epoch {last_without + 1}:" in reports[-1].findings["overfitting"]
+    assert "noise_fit" in reports[-1].findings.keys() - reports[0].findings.keys()
     promises = [report.bounds["certified/holdout_error"].value for report in reports]
     assert f"weights of epoch {promises.index(min(promises))} " in reports[-1].findings["promise"]
 
