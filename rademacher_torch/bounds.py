@@ -33,6 +33,7 @@ def generalization_bound(
         train_loss: Mean loss, in [0, 1], of the frozen model on its ``n`` training examples.
         complexity: An ``Estimate``, whose sample sizes pick the formula, or a float: the complexity of the loss class
             on all ``n`` training examples. Only an exact ``Estimate`` of a class fixed in advance is certified.
+        delta: The probability with which the bound may fail.
         empirical: For a float, whether it was measured on the sample (True) or is its expectation (False).
         two_sided: Make the terms after the training loss a limit on ``|L - Lhat|``.
 
@@ -125,6 +126,11 @@ def finite_class_bound(
 ) -> Bound:
     """The bound for one of ``size`` models, or a model written in ``bits`` of a prefix code. ``kl`` is never looser.
 
+    Args:
+        train_loss: The mean loss, in [0, 1], on the ``n`` training examples.
+        delta: The probability with which the bound may fail.
+        method: The inequality, ``hoeffding`` or ``kl``.
+
     >>> round(finite_class_bound(0.1, 1000, size=100).value, 4)
     0.1616
     """
@@ -152,6 +158,10 @@ def finite_class_bound(
 
 def holdout_bound(error_count: int, n: int, *, delta: float = 0.05, candidates: int = 1) -> Bound:
     """A certificate on the error rate of the best of ``candidates`` models, from its errors on ``n`` unseen examples.
+
+    Args:
+        error_count: How many of them it got wrong.
+        delta: The probability with which the bound may fail.
 
     >>> round(holdout_bound(0, 100).value, 4)
     0.0295

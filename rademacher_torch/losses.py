@@ -160,7 +160,11 @@ class Ramp(MarginLoss):
 
 @dataclass(frozen=True)
 class ClippedCrossEntropy(MarginLoss):
-    """``min(cross-entropy, max_loss) / max_loss``."""
+    """``min(cross-entropy, max_loss) / max_loss``.
+
+    Args:
+        max_loss: Larger cross-entropies count as this.
+    """
 
     max_loss: float
 
@@ -197,6 +201,7 @@ class ClippedSquaredError:
     """``min(1, (error / max_error)^2)``, averaged over an example's outputs.
 
     Args:
+        max_error: Larger errors count as this.
         skips_nan: A NaN target marks an output that does not count. By default it is refused.
     """
 

@@ -65,8 +65,12 @@ class _Subject:
 class RademacherComplexity(Metric):
     """The size-weighted mean of ``rademacher_complexity`` over batches, each with fresh signs.
 
-    It takes that function's arguments, and torchmetrics' own. Give it the model's inputs, in random order: a set that
-    is sorted by class understates the complexity. A clone follows the same live model, and a pickle holds a copy of it.
+    Give it the model's inputs, in random order: a set that is sorted by class understates the complexity. A clone
+    follows the same live model, and a pickle holds a copy of it.
+
+    Args:
+        cls, loss, draws, seed, predict, rows_recur: As for ``rademacher_complexity``.
+        kwargs: Those of any torchmetrics Metric.
 
     >>> from rademacher_torch import LinearClass
     >>> metric = RademacherComplexity(LinearClass(radius=1.0))
@@ -111,7 +115,12 @@ class RademacherComplexity(Metric):
         self.add_state("spurious", torch.tensor(0), dist_reduce_fx="sum")
 
     def update(self, x: Data, y: Any = None, signs: Any = None) -> None:
-        """Measures one batch of inputs. With ``y``, the complexity is that of the loss class."""
+        """Measures one batch of inputs. With ``y``, the complexity is that of the loss class.
+
+        Args:
+            x: The inputs, or with a loss a batch that holds the targets too.
+            signs: Your own sign vectors, of shape (draws, examples).
+        """
         if self._subject.cls is None:
             return
         rank = distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0

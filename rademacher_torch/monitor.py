@@ -42,6 +42,7 @@ class Monitor:
     Under ``DistributedDataParallel`` or Fabric, pass the wrapped model and make the same calls on every rank.
 
     Args:
+        model: With its weights from before training.
         optimizer: The one that trains the model, or a list of them. Without it there is no optimizer fit.
         writer: A TensorBoard ``SummaryWriter``.
         checks: How many calls of ``check`` are planned in all. Knowing it tightens the certificates.
@@ -95,7 +96,7 @@ class Monitor:
             self.publisher.lay_out([self.settings.prefix])
 
     def watch(self, loader: Iterable[T]) -> Iterator[T]:
-        """Yields the loader's own batches, and takes note of each. One call is one pass over the training data."""
+        """Yields the batches of ``loader``, and takes note of each. One call is one pass over the training data."""
         log = self.watcher.log
         if log.optimizers and not self.state.progress.batches and (steps := log.steps_in_state()):
             self.pay_for_unknown_history(steps, 0)
@@ -109,7 +110,7 @@ class Monitor:
             self.watcher.end_pass()
 
     def check(self, val_data: Data = None) -> Report:
-        """Measures the model on validation data. With ``certify=True``, that may be left out."""
+        """Measures the model on ``val_data``: a loader, a Dataset or a pair. With ``certify=True`` it may be None."""
         if self._checks is not None:
             self.state.accountant.plan(max(self._checks - self.state.scheduled_checks, 0))
         is_final = self.state.scheduled_checks + 1 == self._checks
@@ -135,7 +136,7 @@ class Monitor:
         return report
 
     def test(self, test_data: Data) -> Report:
-        """Certificates at the whole of delta, from examples that have played no part so far."""
+        """Certificates at the whole of delta, from ``test_data`` that has played no part so far."""
         report = self.conclude_test(self.evaluate("test", iterate_once(test_data)))
         self.publish(report)
         return report
@@ -146,6 +147,7 @@ class Monitor:
         return self.state.state_dict(self.model)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Takes what ``state_dict`` gave."""
         self.state.load_state_dict(state_dict)
         self.watcher.log.progress = self.state.progress
 

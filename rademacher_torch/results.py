@@ -69,7 +69,7 @@ class Curve(list[Estimate]):
     """An ``Estimate`` for each sample size, smallest first."""
 
     def plot(self, ax: Any = None) -> tuple[Any, Any]:
-        """Returns the Matplotlib figure and axes."""
+        """Draws on ``ax``, or on new axes. Returns the Matplotlib figure and axes."""
         from rademacher_torch.reporting.figures import plot_curve
 
         return plot_curve(self, ax)
@@ -111,6 +111,7 @@ class Bound:
     Attributes:
         terms: Named parts whose sum, capped at 1, is ``value``.
         theorem: The statement that was applied.
+        n: The number of examples behind it.
         assumptions: Conditions that code cannot check, left to the user.
         notes: Why the bound is vacuous or no certificate, where it is.
         details: Other numbers behind the terms, such as the radius or the bit count.

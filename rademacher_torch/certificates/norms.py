@@ -63,10 +63,12 @@ def certify(
     refused, naming the layer.
 
     Args:
+        model: It is copied, and never changed.
         data: The training examples: a DataLoader, a Dataset or a pair ``(x, y)``.
         method: ``rademacher``, ``pac_bayes`` (linear models and heads only), or ``best`` of those that apply.
         start: The state dict from before training. Frozen features need it, and a linear model may be centred on it.
         start_independent: Your statement that ``start`` was chosen without these examples.
+        delta: The probability with which the bound may fail.
         predict: ``predict(model, batch) -> (logits, labels)``, for batches other than ``(x, y)``.
         rows_recur: Your statement that equal rows are separate draws. Otherwise repeats do not count as examples.
 

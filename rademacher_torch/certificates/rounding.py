@@ -60,6 +60,7 @@ def certify_rounded(
         data: The training examples: a DataLoader, a Dataset or a pair ``(x, y)``.
         start: The state dict from before training.
         start_independent: Your statement that ``start`` was chosen without these examples. It is required.
+        delta: The probability with which the bound may fail.
         predict: ``predict(model, batch) -> (logits, labels)``, for batches other than ``(x, y)``.
         steps: Of fine-tuning the copy, on 256 examples each. By default one for each example, up to 4,000.
         rows_recur: Your statement that equal rows are separate draws. Otherwise repeats do not count as examples.

@@ -49,8 +49,9 @@ def train_and_certify(
         data: A pair ``(x, y)`` or a map-style Dataset.
         train: ``train(model, part)`` trains in place on ``part``: a pair of tensors or a Dataset, as ``data`` is.
         first_share: Of the rows, for the first stage.
-        seed: Of the split.
+        delta: The probability with which the bound may fail.
         steps, predict, rows_recur, progress: As for ``certify_rounded``.
+        seed: Of the split.
     """
     delta = check_delta(delta)
     if isinstance(data, (DataLoader, IterableDataset)):

@@ -28,6 +28,7 @@ class FiniteClass:
     default loss is ``ZeroOne`` for functions that return hard labels (0/1 or -1/+1), else ``SoftError``.
 
     Args:
+        functions: The members of the class.
         independent: Your statement that the functions were chosen without the examples. Functions with parameters
             may have been trained on them, and certify nothing without it.
 
@@ -48,7 +49,7 @@ class FiniteClass:
 
     @classmethod
     def from_values(cls, values: Any) -> "FiniteClass":
-        """The class whose function ``f`` gives ``values[f, i]`` on example ``i`` of one sample."""
+        """The class whose function ``f`` gives the entry ``[f, i]`` of ``values`` on example ``i`` of one sample."""
         matrix = torch.as_tensor(values).detach().clone()
         if matrix.dim() < 2 or not matrix.numel():
             raise ValueError(f"values must have shape (functions, examples), got {tuple(matrix.shape)}.")

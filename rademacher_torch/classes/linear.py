@@ -23,6 +23,10 @@ class LinearClass:
     The supremum is exact: ``radius |sum_i s_i x_i| / m`` in the dual norm. With targets it has no closed form, and the
     value is the loss's Lipschitz constant times that (the contraction lemma), an upper limit on the loss class's.
 
+    Args:
+        radius: The largest norm of the weights.
+        norm: 1, 2 or ``float("inf")``.
+
     >>> from rademacher_torch.functional import rademacher_complexity
     >>> rademacher_complexity(LinearClass(radius=3.0), torch.eye(4)).value  # B C / sqrt(m)
     1.5

@@ -48,6 +48,7 @@ class ModelClass:
     best weights found inside the class. It is a lower limit, and never certifies anything.
 
     Args:
+        model: It is copied, and never changed.
         radius: A Frobenius norm for every trainable tensor, or a dict of them by parameter name. None sets no limit.
         start: The state dict at the ball's centre. The default is zero.
         outputs: What is measured without a loss: the predicted ``labels``, or the real ``scores`` (in a ball only).
@@ -92,7 +93,12 @@ class ModelClass:
 
     @classmethod
     def around(cls, model: nn.Module, start: Weights, **options: Any) -> "ModelClass":
-        """The smallest ball around ``start`` that holds the model's weights. It follows them as they are trained."""
+        """The smallest ball around ``start`` that holds the model's weights. It follows them as they are trained.
+
+        Args:
+            model: It is copied, and never changed.
+            options: ``outputs`` and ``effort``, as for the class itself.
+        """
         match_start(model, start)
         around = cls(model, 0.0, start, **options)
         around._follows = True

@@ -38,6 +38,7 @@ class OptimizerClass:
     its own. The value is an estimate of the complexity on the training set, and never certifies anything.
 
     Args:
+        model: The one that is being trained.
         optimizer: The one that trains the model, or a list of them. A LightningModule's is found without it.
         steps_per_epoch: Of the optimizer. By default a LightningModule's Trainer tells, or else a round is an epoch.
         batch_size: The examples in one step. By default the Trainer tells, or else it is the validation batch size.

@@ -21,8 +21,10 @@ class Sample:
     """The examples on which a class is measured.
 
     Attributes:
+        examples: In batches. ``x`` and ``y`` give them all at once.
         supervised: Whether the loss class is wanted, and not the class itself.
         loss: The user's loss; None asks for the class's default.
+        predict: The user's adapter, if there is one.
         seed: For any search that the class runs.
     """
 

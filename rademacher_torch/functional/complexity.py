@@ -50,6 +50,7 @@ def rademacher_complexity(
         loss: A loss in [0, 1]. The default is ``SoftError()``.
         draws: How many sign vectors to average over. By default the class decides, and tries all for a small m.
         signs: Your own sign vectors, of shape (draws, m).
+        seed: Of the signs and of any search.
         predict: ``predict(model, batch) -> (outputs, targets)``, for batches other than ``(x, y)``.
         rows_recur: Your statement that equal rows are separate draws. Otherwise a certificate pays for repeats.
     """
@@ -105,7 +106,10 @@ def expected_complexity(
     """``R_m``: the empirical complexity averaged over fresh samples. Its ``stderr`` covers their variation too.
 
     Args:
+        cls: As for ``rademacher_complexity``.
         sample: Draws ``m`` examples with the global generators, which are seeded here and restored afterwards.
+        samples: How many samples to average over.
+        seed: Of the samples and the signs.
         options: As for ``rademacher_complexity``. With a ``loss``, ``sample`` returns a pair ``(x, y)``.
     """
     cls = as_class(cls)

@@ -46,7 +46,13 @@ def complexity_curve(
     predict: Predict | None = None,
     progress: bool = True,
 ) -> Curve:
-    """``rademacher_complexity`` on random samples of growing size: by default from a batch up to all of ``x``."""
+    """``rademacher_complexity`` on random samples of growing size: by default from a batch up to all of ``x``.
+
+    Args:
+        cls, y, loss, draws, seed, predict: As for ``rademacher_complexity``.
+        sizes: The numbers of examples.
+        progress: Show a progress bar.
+    """
     cls = as_class(cls)
     curve = Curve()
     if isinstance(cls, FiniteClass) and cls.values is not None:

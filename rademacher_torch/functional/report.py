@@ -40,13 +40,16 @@ def generalization_report(
     """Losses, estimated bounds and held-out certificates for the model's current weights.
 
     Args:
+        model: It is copied, and never changed.
         train_data: A DataLoader, a Dataset or a pair ``(x, y)``. So is ``val_data``.
         start: The state dict from before training.
         loss: A loss in [0, 1]. The default is ``SoftError()``.
+        delta: The probability with which each bound may fail.
         predict: ``predict(model, batch) -> (outputs, targets)``, for batches other than ``(x, y)``.
         classes: Callables of ``(model, start)`` by name. The defaults are ``fitted`` and ``linearized``.
         budget: The work to spend, in training epochs, and at least a few seconds' worth. None sets no limit.
         candidates: Among how many models or checkpoints this one was chosen with ``val_data``.
+        seed: Of the random signs and samples.
         rows_recur: Your statement that equal rows are separate draws, as in data with few distinct values.
         memory: The most bytes of examples that are kept for the estimates.
     """

@@ -17,6 +17,10 @@ class LinearizedClass:
     The supremum is exact, in one backward pass: ``(1/m) sum_j r_j |sum_i s_i g_ij|``. Measure it on held-out examples.
     The class depends on the training data, so it gives estimates and never a certificate. The report and the callback
     use ``linearized_complexity``, which linearizes along the whole path from the start, on all training examples.
+
+    Args:
+        model: With its trained weights.
+        start: The state dict from before training.
     """
 
     def __init__(self, model: nn.Module, start: Weights) -> None:

@@ -108,7 +108,7 @@ def plot_terms(bounds: Mapping[str, Bound], ax: Any = None) -> tuple[Any, Any]:
             labelled.add(kind)
             left += width
         ax.annotate(f" {'vacuous' if bound.vacuous else rounded_up(bound.value)}", (left, row), va="center", size=_FONT)
-    ax.set_yticks(range(len(bounds)), [_short(name).replace("/", "\n", 1) for name in bounds])
+    ax.set_yticks(range(len(bounds)), ["\n".join(map(_short, name.split("/", 1))) for name in bounds])
     ax.set(xlim=(0, 1.45 * max(bound.value for bound in bounds.values())), ylim=(len(bounds) - 0.5, -0.5), xticks=[])
     ax.spines["bottom"].set_visible(False)
     ax.legend(loc="upper center", bbox_to_anchor=(0.35, 0), ncols=2, fontsize=_FONT, frameon=False)
@@ -119,7 +119,7 @@ def plot_terms(bounds: Mapping[str, Bound], ax: Any = None) -> tuple[Any, Any]:
     conclusion = "more held-out data would lower it" if 2 * measured < bounds[name].value else "it is mostly real error"
     if name.endswith("norm_error"):
         conclusion = "it needs no held-out data"
-    return _finished(ax, f"The best promise is {rounded_up(bounds[name].value)}: {conclusion}")
+    return _finished(ax, f"These weights promise {rounded_up(bounds[name].value)}: {conclusion}")
 
 
 def _kind_of_term(term: str, number: int) -> str:

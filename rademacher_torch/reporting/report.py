@@ -59,7 +59,10 @@ class Report:
         checksum: The ``weights_checksum`` of the weights, which the model had at ``position``.
         val: The measured risk on the validation set, or in a test report on the test set.
         rows: A checksum of those held-out examples.
+        is_test: It is about a test set.
+        train: The measured risk on the training set, or on a random part of it.
         n: The number of distinct training examples that training has reached.
+        chance_loss: The loss of a model that has learned nothing.
         bounds: By tag without ``bound/``, such as ``certified/holdout_error`` and ``estimated/optimizer``.
         withheld: The reason for each bound that was not given, by the same names.
         warnings: Those of the reasons that the user should hear of at once.
@@ -67,13 +70,16 @@ class Report:
         batches: For each class, its complexity on each validation batch that was measured.
         extras: The estimators' own tags.
         gap_estimate: The gap that overfitting alone explains, and its standard error.
+        memorization: Whether the architecture can fit random labels. It is asked at the end of a run.
         curve: The fitted complexity by sample size.
         by_layer: The estimated complexity by module.
         overlap: How many held-out rows the weights had seen, and were counted as the worst loss.
+        class_count: The number of classes, where each example has one label.
         baseline_error: The error rate of always predicting the commonest class.
         never_predicted: The classes that occur and were never predicted.
         classes: In a test report, each class's recall and precision, with limits that hold together.
         other_loaders: The reports on further loaders, by their number.
+        history: What earlier checks found.
     """
 
     task: str
@@ -158,11 +164,11 @@ class Report:
         return math.ceil(self.n * (self.estimated_gap / gap) ** 2)
 
     def plot_terms(self, ax: Any = None) -> tuple[Any, Any]:
-        """Each bound on the loss as a bar of its terms. Returns the Matplotlib figure and axes."""
+        """Each bound on the loss as a bar of its terms, on ``ax`` or new axes. Returns the figure and axes."""
         return figures.plot_terms({name: bound for name, bound in self.bounds.items() if self.is_measured(name)}, ax)
 
     def plot_layers(self, ax: Any = None) -> tuple[Any, Any]:
-        """The layers with the most estimated complexity. Returns the Matplotlib figure and axes."""
+        """The layers with the most estimated complexity, on ``ax`` or new axes. Returns the figure and axes."""
         return figures.plot_layers(self.by_layer, ax)
 
     def to_dict(self) -> dict[str, Any]:

@@ -32,7 +32,7 @@ def all_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def weights_checksum(model: nn.Module | Weights) -> str:
-    """Sixteen hexadecimal digits that name a model's weights, or those of a state dict.
+    """Sixteen hexadecimal digits that name the weights of ``model``, which may be a module or a state dict.
 
     They depend on the value in float32 of every parameter and stored buffer, and not on the device. Pruning counts
     by its effect, whether or not it was made permanent.

@@ -76,7 +76,7 @@ def test_the_page(get):
 
     text = get("plugin/text/text", run="run", tag="generalization/explanation/text_summary")[-1]["text"]
     assert "What error is promised?" in text
-    assert "&lt;i&gt;a|b*c*" in text
+    assert ODD_NAME in html.unescape(text)
     assert "<i>" not in text
     assert "<em>" not in text
 
