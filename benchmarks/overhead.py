@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from benchmarks.datasets import fashion_mnist
 from benchmarks.fitter import timed
 from benchmarks.networks import ADAM, REAL, SMALL, ImageClassifier, Workload, fit, images
-from benchmarks.study.tables import table
+from benchmarks.study.tables import markdown_row, table
 from benchmarks.workloads import mlp
 from rademacher_torch import RademacherCallback, Report
 
@@ -86,9 +86,14 @@ def run_pair(workload: Workload, val_share: float, with_truth: bool = False, **s
     return Pair(workload.name, alone, seconds([reports.callback, reports]), truth.losses, reports.by_epoch)
 
 
-def print_times(pairs: Iterable[Pair]) -> None:
-    header = ["run", "alone, s", "with the callback, s", "ratio", f"ratio less {ONCE:.0f} s"]
-    print(table(header, [pair.times() for pair in pairs]), flush=True)
+def print_times(pairs: Iterable[Pair]) -> list[Pair]:
+    """Each row as soon as its runs have ended."""
+    print(table(["run", "alone, s", "with the callback, s", "ratio", f"ratio less {ONCE:.0f} s"], []))
+    ended = []
+    for pair in pairs:
+        print(markdown_row(pair.times()), flush=True)
+        ended.append(pair)
+    return ended
 
 
 def warm_up() -> None:
@@ -114,15 +119,14 @@ def gap_row(pair: Pair) -> list[object]:
 
 def real_networks() -> None:
     warm_up()
-    pairs = [run_pair(workload, 0.2, with_truth=True) for workload in (*SMALL, *REAL)]
-    print_times(pairs)
+    pairs = print_times(run_pair(workload, 0.2, with_truth=True) for workload in (*SMALL, *REAL))
     header = ["run", "checkpoints", "misses", "median ratio", "last gap", "its estimate", "its bound", "its test loss"]
     print("\n" + table([*header, "validation examples followed"], [gap_row(pair) for pair in pairs]))
 
 
 def a_tenth() -> None:
     warm_up()
-    print_times([run_pair(workload, 0.1) for workload in (*SMALL, *REAL)])
+    print_times(run_pair(workload, 0.1) for workload in (*SMALL, *REAL))
 
 
 def frequent_checks() -> None:

@@ -111,6 +111,7 @@ class Bound:
     Attributes:
         terms: Named parts whose sum, capped at 1, is ``value``.
         theorem: The statement that was applied.
+        delta: The chance that it fails.
         n: The number of examples behind it.
         assumptions: Conditions that code cannot check, left to the user.
         notes: Why the bound is vacuous or no certificate, where it is.

@@ -10,8 +10,12 @@ from benchmarks.study.forecast import Outcome
 from benchmarks.study.measuring import Row
 
 
+def markdown_row(cells: Sequence[object]) -> str:
+    return f"| {' | '.join(map(str, cells))} |"
+
+
 def table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in (header, ["---"] * len(header), *lines))
+    return "\n".join(map(markdown_row, (header, ["---"] * len(header), *lines)))
 
 
 def _ratio(row: Row) -> float:

@@ -135,7 +135,7 @@ class Report:
         return next(((name, self.bounds[name]) for name in names if name in self.bounds), None)
 
     def is_measured(self, name: str) -> bool:
-        """Whether a bound rests on a measurement, and not on a ceiling that stands in for one."""
+        """Whether the bound ``name`` rests on a measurement, and not on a ceiling that stands in for one."""
         complexity = self.complexities.get(name.removeprefix("estimated/"))
         return not name.startswith("estimated/") or complexity is None or complexity.converged
 
