@@ -26,7 +26,6 @@ _STANDARD_ERRORS = 3.0
 _NOTABLE_GAP = 0.02
 _MINOR_PART = 0.25  # a part of the loss below this share of the other is not what limits the model
 _NOTABLE_SHIFT = 0.05
-_SHIFT_FACTOR = 1.25  # the estimate of a gap can fall short by about this much
 _IMBALANCE = 1.5  # times an equal share
 _NAMED = 3
 
@@ -55,12 +54,13 @@ def _gap(report: "Report") -> tuple[float, float] | None:
 
 
 def is_gap_unexplained(report: "Report") -> bool:
+    """Whether most of it is. The estimate can fall short of a gap by a part, without any shift."""
     measured = _gap(report)
     if measured is None or report.gap_estimate is None:
         return False
     (gap, gap_stderr), (estimate, estimate_stderr) = measured, report.gap_estimate
     noise = _STANDARD_ERRORS * math.hypot(gap_stderr, estimate_stderr)
-    return gap - _SHIFT_FACTOR * estimate > max(noise, _NOTABLE_SHIFT)
+    return gap - estimate > max(estimate, noise, _NOTABLE_SHIFT)
 
 
 def is_overfitting(report: "Report") -> bool:

@@ -1,11 +1,14 @@
 """Seeded runs that are built to have a condition, and to lack it."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from rademacher_torch import Monitor, OptimizerClass
+from rademacher_torch.reporting.findings import is_gap_unexplained
 
 CONDITIONS = {"overfitting", "underfitting", "shift", "overlap", "imbalance"}
 
@@ -86,6 +89,13 @@ def test_overfitting_names_its_first_epoch_and_the_best_checkpoint():
     assert "noise_fit" in reports[-1].findings.keys() - reports[0].findings.keys()
     promises = [report.bounds["certified/holdout_error"].value for report in reports]
     assert f"weights of epoch {promises.index(min(promises))} " in reports[-1].findings["promise"]
+
+
+@pytest.mark.parametrize(("explained", "is_shift"), [(0.6, False), (0.4, True)])
+def test_an_estimate_that_explains_most_of_the_gap_is_no_sign_of_a_shift(explained, is_shift):
+    _, reports = trained(network(), blobs(400, wrong=0.3), blobs(800, wrong=0.3), 20)
+    gap = reports[-1].val.loss - reports[-1].train.loss
+    assert is_gap_unexplained(replace(reports[-1], gap_estimate=(explained * gap, 0.0))) == is_shift
 
 
 def test_a_shift_stands_across_a_resume_until_the_validation_set_changes():
