@@ -29,7 +29,7 @@ from rademacher_torch.runtime.host import Replicator
 from rademacher_torch.runtime.inspection import Reading
 from rademacher_torch.runtime.random_state import derive_seed
 from rademacher_torch.runtime.replica import ModelReplica
-from rademacher_torch.runtime.risk import Risk, measure_risk
+from rademacher_torch.runtime.risk import Risk, measure_risk, risk_of_a_part, score_examples
 from rademacher_torch.runtime.start import unfreeze
 from rademacher_torch.runtime.training_log import TrainingLog
 from rademacher_torch.runtime.weights import has_diverged
@@ -203,7 +203,8 @@ class Assessment:
             risk = earlier.train
         else:
             sample = train.sample(train.n if _NEARLY_ALL * size > train.n else size).examples
-            risk = measure_risk(context.replica, context.task, sample, context.cost, context.ranks)
+            scores = score_examples(context.replica, context.task, sample, context.cost, context.ranks)
+            risk = risk_of_a_part(scores, context.task, train.n, context.delta / 2)
             budget.spend(context.cost.evaluation(len(sample)))
         context = replace(context, train=train, train_risk=risk, epochs_since_check=self._rows_since_check() / train.n)
         if context.start is None or context.val_risk is None or not self._makers:

@@ -52,12 +52,13 @@ def binomial_lower(hits: npt.ArrayLike, n: npt.ArrayLike, delta: float) -> npt.N
     return np.where(hits > 0, limits, 0.0)
 
 
-def betting_upper(losses: npt.ArrayLike, log_odds: float) -> float:
+def betting_upper(losses: npt.ArrayLike, log_odds: float, population: float = math.inf) -> float:
     """A limit on the mean of ``losses``, given in random order, that fails with probability ``exp(-log_odds)``.
 
     It is the lowest mean ``p`` at which the wealth ``prod_i (1 + bet_i (p - loss_i))`` reaches ``exp(log_odds)``
     (Waudby-Smith and Ramdas, 2024). Each bet depends on the earlier losses only, so at the true mean the wealth has
-    expectation 1, and Markov's inequality applies.
+    expectation 1, and Markov's inequality applies. For draws without replacement from a finite ``population``, each
+    bet is on the mean of what is left of it.
 
     >>> betting_upper([0.1] * 1000, math.log(20)) < kl_inverse(0.1, math.log(20) / 1000)
     True
@@ -68,9 +69,12 @@ def betting_upper(losses: npt.ArrayLike, log_odds: float) -> float:
     variances = (0.25 + np.square(values - means).cumsum()) / counts
     earlier_variances = np.concatenate([[0.25], variances[:-1]])
     bets = np.minimum(np.sqrt(2 * log_odds / (len(values) * earlier_variances)), _LARGEST_BET)
+    drawn = np.arange(len(values))
+    earlier_sums = values.cumsum() - values
 
     def excess(mean: float) -> float:
-        return float(np.log1p(bets * (mean - values)).sum()) - log_odds
+        remaining = mean + (mean * drawn - earlier_sums) / (population - drawn)
+        return float(np.log1p(bets * (remaining.clip(0, 1) - values)).sum()) - log_odds
 
     if excess(1.0) <= 0:
         return 1.0

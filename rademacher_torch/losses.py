@@ -235,7 +235,7 @@ def per_example(loss: Loss, outputs: Tensor, targets: Tensor) -> Tensor:
     if values.dim() == 0 or len(values) != len(outputs):
         raise ValueError(
             f"The loss gave shape {tuple(values.shape)} for {len(outputs)} examples. "
-            "It must give a value for each example: use reduction='none'."
+            "It must give a value in [0, 1] for each example, as those of rademacher_torch.losses do."
         )
     values = values.reshape(len(outputs), -1).to(torch.promote_types(values.dtype, torch.float32))
     values = values.masked_fill(~outputs.reshape(len(outputs), -1).isfinite().all(1, keepdim=True), 1.0)
@@ -251,5 +251,10 @@ def per_example(loss: Loss, outputs: Tensor, targets: Tensor) -> Tensor:
 def check_loss(loss: Loss | None) -> None:
     if isinstance(loss, type):
         raise TypeError(f"loss is the class {loss.__name__}. Pass an instance: {loss.__name__}(...).")
+    if type(loss).__module__ == torch.nn.CrossEntropyLoss.__module__ and getattr(loss, "reduction", None) != "none":
+        raise TypeError(
+            f"{type(loss).__name__} is a training loss, and a bound needs a value in [0, 1] for each example. Leave "
+            "loss out, or pass one of rademacher_torch.losses, such as ClippedCrossEntropy(max_loss)."
+        )
     if loss is not None and not callable(loss):
         raise TypeError(f"loss must be a callable of (outputs, targets), such as SoftError(); got {loss!r}.")

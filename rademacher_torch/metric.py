@@ -160,8 +160,8 @@ class RademacherComplexity(Metric):
         if pool.unconverged:
             value = math.nan
             warnings.warn(
-                "RademacherComplexity gives NaN, because a fit had not converged. Raise ModelClass's effort, or call "
-                "estimate() for the lower limit that it reached.",
+                "RademacherComplexity gives NaN, because a fit had not converged or OptimizerClass had no training to "
+                "follow. Raise ModelClass's effort, or call estimate() for the lower limit that it reached.",
                 stacklevel=2,
             )
         return torch.tensor(value, device=self.pool.device)

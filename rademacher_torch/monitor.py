@@ -90,6 +90,7 @@ class Monitor:
         self.watcher = TrainingWatcher(self.state, self.replicator, self.publisher.warn)
         if optimizer is not None:
             self.watcher.log.follow(list(optimizer) if isinstance(optimizer, Iterable) else [optimizer])
+        self.watcher.expect_no_steps()
         self.publisher.is_silent = self.replicator.host.ranks.rank > 0
         if writer is not None and not self.publisher.is_silent:
             self.publisher.add_writer(writer)
@@ -150,6 +151,7 @@ class Monitor:
         """Takes what ``state_dict`` gave."""
         self.state.load_state_dict(state_dict)
         self.watcher.log.progress = self.state.progress
+        self.watcher.expect_no_steps()
 
     # The rest is for frameworks, whose own loops pass the batches.
 

@@ -45,6 +45,7 @@ class Settings:
     def __post_init__(self) -> None:
         check_loss(self.loss)
         self.delta = check_delta(self.delta)
+        self.seed = check_count("seed", self.seed, minimum=-(2**63))
         self.candidates = check_count("candidates", self.candidates)
         self.memory = check_count("memory (in bytes)", self.memory, _LEAST_MEMORY)
         if self.budget is not None:

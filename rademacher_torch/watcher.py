@@ -56,6 +56,10 @@ class TrainingWatcher:
         self._at_pass_start = state.progress.copy()
         self._most_steps: int | None = None  # that the batches so far account for, while no pass is open
 
+    def expect_no_steps(self) -> None:
+        """Until a pass begins, any step of the optimizer is on batches that were not watched."""
+        self._most_steps = self._state.progress.steps
+
     def begin_pass(self, info: LoaderInfo) -> None:
         if self._passing is None:
             self._passing = self._new_data(TrainingData if self._keeps_batches else RecordedData)

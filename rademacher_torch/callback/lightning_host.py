@@ -13,6 +13,7 @@ import torch
 from lightning.pytorch import Trainer
 from torch.utils.data import DataLoader
 
+from rademacher_torch.callback.side_effects import without_side_effects
 from rademacher_torch.data.batches import Batch, map_tensors
 from rademacher_torch.data.loaders import LoaderInfo
 from rademacher_torch.runtime.copying import private_copy, shared_parts
@@ -21,7 +22,7 @@ from rademacher_torch.runtime.host import Host, Stage
 from rademacher_torch.runtime.replica import FULL_PRECISION
 from rademacher_torch.runtime.stand_ins import SilentTrainer
 
-_TRUNCATED = "Only part of the {stage} set is used, under limit_{short}_batches or fast_dev_run."
+_TRUNCATED = "Only part of the {stage} set is used, under limit_{short}_batches, overfit_batches or fast_dev_run."
 _BATCH_INDEX = 1  # steps often do more on batch 0, such as logging images
 _MOST_PLANNED_EPOCHS = 10**5
 
@@ -66,7 +67,8 @@ class LightningStep:
         return cls(name, (*index, loader_number) if takes_any or positional > 2 else (loader_number,))
 
     def __call__(self, model: Any, batch: Batch) -> object:
-        return getattr(model, self.name)(batch, *self.arguments)
+        with without_side_effects(model):
+            return getattr(model, self.name)(batch, *self.arguments)
 
 
 def _step(trainer: Trainer, stage: Stage, number: int) -> LightningStep | None:

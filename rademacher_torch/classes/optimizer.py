@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,9 @@ class OptimizerClass:
         if not sample.supervised:
             raise ValueError("OptimizerClass trains on the examples, so it needs their targets. Pass y.")
         self._find_optimizers()
+        if not self._log.optimizers:  # a Trainer that only validates
+            nothing = partial(_constant, 0.0)
+            return Restriction(nothing, "optimizer", "loss", LOSS_CEILING, LOSS_CEILING, converged=lambda: False)
         replica = ModelReplica(self.model, sample.predict, shares_frozen=True).in_full_precision()
         if self._checked is None:
             task = check_task(replica, sample.examples, sample.loss, self.model)
@@ -88,7 +92,7 @@ class OptimizerClass:
         if signs.is_plus.any() and not signs.is_plus.all():
             gap, stderr = advantage(after - before, signs.is_plus, ~signs.is_plus)
         return Restriction(
-            lambda drawn: torch.full((len(drawn),), gap / 2, dtype=torch.float64),
+            partial(_constant, gap / 2),
             method="optimizer",
             subject="loss",
             upper=LOSS_CEILING,
@@ -106,11 +110,11 @@ class OptimizerClass:
         log = self._log
         if not log.optimizers and self._trainer is not None:
             log.follow(self._trainer.optimizers)
-        if not log.optimizers:
+        if not log.optimizers and self._trainer is None:
             raise ValueError(
                 "OptimizerClass needs the optimizer that trains the model: OptimizerClass(model, optimizer)."
             )
-        if not log.progress.steps:
+        if log.optimizers and not log.progress.steps:
             log.assume_steps(log.steps_in_state() if self._trainer is None else self._trainer.global_step)
 
     def _signs(self, sample: KeptSample) -> Signs:
@@ -172,3 +176,7 @@ class OptimizerClass:
             return self._batch_size or default
         size = LoaderInfo.of(trainer.train_dataloader).batch_size or default
         return int(size * trainer.accumulate_grad_batches * trainer.world_size)
+
+
+def _constant(value: float, signs: Tensor) -> Tensor:
+    return torch.full((len(signs),), value, dtype=torch.float64)

@@ -41,14 +41,10 @@ def unknown(context: EvaluationContext, method: Method, reason: str) -> Estimato
     return replace(result, bound=replace(result.bound, notes=(reason,)))
 
 
-def _is_subsampled(context: EvaluationContext) -> bool:
-    assert context.train is not None
-    assert context.train_risk is not None
-    return context.train_risk.examples + context.train_risk.unlabelled < context.train.n
-
-
 def _delta(context: EvaluationContext) -> float:
-    return context.delta / 2 if _is_subsampled(context) else context.delta
+    """A limit on the training loss takes the other half."""
+    assert context.train_risk is not None
+    return context.delta if context.train_risk.limit is None else context.delta / 2
 
 
 def _safeguarded(bound: Bound, context: EvaluationContext) -> Bound:
@@ -56,8 +52,8 @@ def _safeguarded(bound: Bound, context: EvaluationContext) -> Bound:
     assert train is not None
     dilution = (train.examples + train.unlabelled) / train.examples  # unlabelled examples dilute all but the loss
     terms = {name: value if name == TRAINING_LOSS else dilution * value for name, value in bound.terms.items()}
-    if _is_subsampled(context):
-        terms["confidence"] += formulas.kl_inverse(train.loss, -math.log(bound.delta) / train.examples) - train.loss
+    if train.limit is not None:
+        terms["confidence"] += train.limit - train.loss
     if context.start_gap > 0:
         terms["gap at the start"] = context.start_gap
     bound = replace(bound, terms=terms, delta=context.delta)

@@ -42,6 +42,7 @@ _STACK_FOR_PAIRS = 8
 _ROUNDING = 1e-6
 _BATCHES, _TRAINING = range(2)  # streams of signs
 _NOT_DUE = "It is fitted at growing intervals and at the end, as far as the budget reaches."
+_OUT_OF_BUDGET = "The budget is too small for the search to finish on a model of this size."
 
 
 @dataclass(frozen=True)
@@ -97,19 +98,19 @@ class FittedEstimator(Estimator):
         is_due = context.is_final or budget.is_unlimited or self._checks.bit_count() == 1
         is_due = is_due and context.cost.gradient(1) * STEPS_TO_THE_CEILING <= budget.balance
         if not (is_due or self._batches or self._samples):
-            return self._result(context, _NOT_DUE)
+            return self._result(context, _OUT_OF_BUDGET if context.is_final else _NOT_DUE)
         fitter = _Fitter(function_class, context, budget, self.seed)
         if outside := fitter.weight_outside():
             return bounding.unknown(context, "fitted", outside)
         self._batches = {number: fit for number, fit in self._batches.items() if fitter.holds(fit)}
         self._samples = {size: fit for size, fit in self._samples.items() if fitter.holds(fit)}
         if not is_due:
-            return self._result(context, _NOT_DUE)
+            return self._result(context, _OUT_OF_BUDGET if context.is_final else _NOT_DUE)
         work = budget.balance if context.is_final else _SHARE_BEFORE_THE_END * budget.balance
         self._fit_samples(fitter, context, work)
         self._fit_batches(fitter, context, work)
         budget.spend(fitter.work)
-        return self._result(context, "No fit that settles it has converged within the budget.")
+        return self._result(context, _OUT_OF_BUDGET)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -168,7 +169,7 @@ class FittedEstimator(Estimator):
             largest = curve[-1]
             note = None
             if largest.value >= MEMORIZED * LOSS_CEILING:
-                note = f"The class fits any labels on {largest.size:,} examples."
+                note = f"Weights this far from the initial ones can fit any labels on {largest.size:,} examples."
             found = bounding.measured(context, largest, note)
             # A vacuous bound from a part of the training set says nothing about the whole.
             if largest.size == n or (found.bound is not None and not found.bound.vacuous):

@@ -82,7 +82,10 @@ class ShadowOptimizer:
     def _build(self) -> None:
         reached: dict[str, Tensor] = {name: w.grad for name, w in self.weights.items() if w.grad is not None}
         if not reached:
-            raise UnfollowableError("The outputs do not depend on any weight that the optimizer trains.")
+            raise UnfollowableError(
+                "The outputs do not depend on any weight that the optimizer trains. If the step scores averaged "
+                "weights, a second callback whose predict runs the trained ones can follow it."
+            )
         zeros = torch.stack([(gradient == 0).float().mean() for gradient in reached.values()]).tolist()
         rare = {name for name, share in zip(reached, zeros, strict=True) if share > _MOSTLY}
         rare |= {name for name in reached if id(self.weights[name]) in self._embeddings}

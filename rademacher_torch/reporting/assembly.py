@@ -11,6 +11,7 @@ from rademacher_torch.reporting.findings import is_gap_unexplained, is_overfitti
 from rademacher_torch.reporting.report import Best, History, Position, Report, Shift
 from rademacher_torch.results import Bound, Curve
 from rademacher_torch.runtime.task import LOSS_OF_THE_MEAN
+from rademacher_torch.runtime.weights import has_diverged
 
 
 def assemble(
@@ -37,6 +38,8 @@ def assemble(
         train=context.train_risk,
         n=None if context.train is None else context.train.n,
         chance_loss=_chance_loss(context),
+        max_error=context.task.loss.max_error if isinstance(context.task.loss, ClippedSquaredError) else None,
+        has_diverged=has_diverged(context.replica.model),
         bounds={name: replace(bound, checksum=context.checksum, step=position.step) for name, bound in bounds.items()},
         withheld={name: each for name, each in outcomes.items() if isinstance(each, str)},
         warnings=[result.reason for result in found if result.reason and result.is_worth_a_warning],
@@ -49,15 +52,17 @@ def assemble(
         by_layer=next((result.by_layer for result in found if result.by_layer), {}),
         overlap=min(int(rows.is_seen.sum()) + rows.unlocated, len(rows.scores)),
     )
-    if context.val_risk is None or not context.has_one_label_each:
+    if context.val_risk is None or context.task.classes is None:
         return report
     labelled = rows.scores[rows.scores["targets"] > 0]
-    classes, counts = np.unique(labelled["label"], return_counts=True)
+    # With several labels for each example this is at most the commonest class's share, and equal where it dominates.
+    shares = np.bincount(labelled["label"].astype(int), labelled["label_share"]) / len(labelled)
+    missed = np.setdiff1d(labelled["label"], labelled["prediction"]).astype(int).tolist()
     return replace(
         report,
         class_count=context.task.classes,
-        baseline_error=1 - int(counts.max()) / len(labelled),
-        never_predicted=np.setdiff1d(classes, labelled["prediction"]).astype(int).tolist(),
+        baseline_error=1 - float(shares.max()),
+        never_predicted=missed if context.has_one_label_each else [],
     )
 
 

@@ -1,5 +1,6 @@
 """What happened in a run and what to do about it. A finding is raised only beyond its noise."""
 
+import decimal
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -42,6 +43,8 @@ def of(report: "Report") -> dict[str, str]:
         "memorization": _memorization,
         "layers": _layers,
     }
+    if report.has_diverged:
+        return {"promise": _promise(report)}
     sentences = {key: write(report) for key, write in writers.items()}
     return {key: sentence for key, sentence in sentences.items() if sentence is not None}
 
@@ -69,12 +72,16 @@ def is_overfitting(report: "Report") -> bool:
     if measured is None or report.train is None or report.history.shift is not None:
         return False
     gap, stderr = measured
-    return gap > max(_STANDARD_ERRORS * stderr, _NOTABLE_GAP, _MINOR_PART * report.train.loss)
+    # A language model's loss stays high, so there the gap is set against what training has gained.
+    gained = (report.chance_loss or 1.0) - report.train.loss
+    return gap > max(_STANDARD_ERRORS * stderr, _NOTABLE_GAP, _MINOR_PART * min(report.train.loss, gained))
 
 
 def _promise(report: "Report") -> str:
     best = report.best
-    if report.promise is None or report.promise[1].vacuous:
+    if report.has_diverged:
+        sentence = "None: training diverged, and the weights are not finite. Lower the learning rate, or clip."
+    elif report.promise is None or report.promise[1].vacuous:
         reasons = (reason for name, reason in report.withheld.items() if name.startswith("certified/"))
         sentence = f"None for these weights. {next(reasons, 'The certificate is vacuous.')}"
     else:
@@ -87,6 +94,12 @@ def _promise(report: "Report") -> str:
             f"confidence, for the weights of step {report.position.step:,}, if that data is drawn like the "
             f"{source} set."
         )
+        if what == "loss" and report.max_error is not None:
+            in_units = _rounded_up_to_3_digits(report.max_error * math.sqrt(bound.value))
+            sentence += (
+                f" That is a root-mean-square error of at most {in_units}, where no error counts as more than "
+                f"{report.max_error:.3g}."
+            )
     is_as_good = best is not None and report.promise is not None and report.promise[1].value <= best.value
     if best is not None and best.checksum != report.checksum and not is_as_good:
         sentence += (
@@ -94,6 +107,10 @@ def _promise(report: "Report") -> str:
             f"{best.position.step:,}). To keep those, monitor bound/{best.name} with your checkpointing."
         )
     return sentence
+
+
+def _rounded_up_to_3_digits(value: float) -> str:
+    return f"{decimal.Context(prec=3, rounding=decimal.ROUND_UP).create_decimal_from_float(value):f}"
 
 
 def _overlap(report: "Report") -> str | None:
@@ -126,8 +143,9 @@ def _imbalance(report: "Report") -> str | None:
         evidence.append(f"It never predicts class {', '.join(map(str, missed[:_NAMED]))}{more}.")
     if not evidence:
         return None
-    where = "report.classes" if report.is_test else "a test report"
-    return f"{' '.join(evidence)} Judge it by each class's recall, in {where}, and give rare classes more weight."
+    where = ", in report.classes" if report.classes else ""
+    remedy = f"Judge it by each class's recall{where}, and give more weight to a class whose recall is low."
+    return " ".join([*evidence, remedy])
 
 
 def _shift(report: "Report") -> str | None:
@@ -136,7 +154,7 @@ def _shift(report: "Report") -> str | None:
         return None
     return (
         f"Probably not: at epoch {shift.epoch} the measured gap was {shift.measured:.3f}, and overfitting explained "
-        f"about {shift.explained:.3f} of it. Either the two sets differ, or the start had already seen the training "
+        f"about {shift.explained:.3f} of it. Either the two sets differ, or the initial weights had seen the training "
         "data. Compare their sources, preprocessing and labels: regularisation will not close this gap."
     )
 
@@ -149,7 +167,7 @@ def _overfitting(report: "Report") -> str | None:
         f"the loss is {report.train.loss:.3f} on training examples and {report.val.loss:.3f} on validation examples"
     )
     if report.gap_estimate is not None:
-        evidence += f", and its fit of random signs predicts a gap of {report.gap_estimate[0]:.3f}"
+        evidence += f", and its fit of noise predicts a gap of {report.gap_estimate[0]:.3f}"
     is_past_its_best = report.best is not None and report.best.position.step < report.position.step
     remedy = "Stop at the best checkpoint, or add" if is_past_its_best else "To narrow the gap, add"
     return f"Yes{'' if since is None else f', from epoch {since}'}: {evidence}. {remedy} data or regularisation."
@@ -158,7 +176,7 @@ def _overfitting(report: "Report") -> str | None:
 def _underfitting(report: "Report") -> str | None:
     measured = _gap(report)
     train = report.train
-    if measured is None or train is None or report.chance_loss is None:
+    if measured is None or train is None or report.chance_loss is None or is_overfitting(report):
         return None
     gap, stderr = measured
     # A classifier can be unsure and still be right, so its error rate decides.
@@ -194,13 +212,19 @@ def _memorization(report: "Report") -> str | None:
         )
     if found.is_settled:
         return (
-            f"No: with free weights it fitted {found.share:.0%} of the random labels on {found.size:,} examples, and "
-            "the search had stopped gaining. So a training loss below that reflects real structure."
+            f"No: with free weights it fitted only {_percent_down(found.share or 0)} of the random labels on "
+            f"{found.size:,} examples, and the search had stopped gaining. A better fit of your labels is not noise."
         )
-    known = f"At least {found.memorized:,} of its {found.n:,} examples." if found.memorized else "That is not settled."
-    if found.share is not None:
-        known += f" On {found.size:,} it had fitted {found.share:.0%} of the random labels when the budget ran out."
-    return f"{known} To settle it, call rademacher_complexity(ModelClass(model, effort=float('inf')), train_loader)."
+    known = f"At least {found.memorized:,} of its {found.n:,} examples. " if found.memorized else ""
+    known += "The budget ran out before that was settled"
+    if found.share is not None and found.share > 0:
+        known += f", with {_percent_down(found.share)} of the random labels on {found.size:,} examples fitted"
+    call = "functional.rademacher_complexity(ModelClass(model, effort=float('inf')), train_loader)"
+    return f"{known}. To settle it, call {call}, where 1 means yes."
+
+
+def _percent_down(share: float) -> str:
+    return f"{math.floor(100 * max(share, 0))}%"
 
 
 def _layers(report: "Report") -> str | None:

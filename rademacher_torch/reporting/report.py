@@ -63,6 +63,8 @@ class Report:
         train: The measured risk on the training set, or on a random part of it.
         n: The number of distinct training examples that training has reached.
         chance_loss: The loss of a model that has learned nothing.
+        max_error: In regression, the error that counts as the worst loss.
+        has_diverged: Some weights are not finite.
         bounds: By tag without ``bound/``, such as ``certified/holdout_error`` and ``estimated/optimizer``.
         withheld: The reason for each bound that was not given, by the same names.
         warnings: Those of the reasons that the user should hear of at once.
@@ -74,9 +76,9 @@ class Report:
         curve: The fitted complexity by sample size.
         by_layer: The estimated complexity by module.
         overlap: How many held-out rows the weights had seen, and were counted as the worst loss.
-        class_count: The number of classes, where each example has one label.
+        class_count: The number of classes.
         baseline_error: The error rate of always predicting the commonest class.
-        never_predicted: The classes that occur and were never predicted.
+        never_predicted: The classes that occur and were never predicted, where each example has one label.
         classes: In a test report, each class's recall and precision, with limits that hold together.
         other_loaders: The reports on further loaders, by their number.
         history: What earlier checks found.
@@ -91,6 +93,8 @@ class Report:
     train: Risk | None = None
     n: int | None = None
     chance_loss: float | None = None
+    max_error: float | None = None
+    has_diverged: bool = False
     bounds: dict[str, Bound] = field(default_factory=dict)
     withheld: dict[str, str] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)

@@ -23,7 +23,7 @@ _SHARED_TYPES = (Dataset, DataLoader, io.IOBase, type(threading.Lock()), type(th
 _SHARED_METHODS = ("train_dataloader", "add_scalar", "log_metrics")  # of data modules and trainers, writers, loggers
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _SEARCH_DEPTH = 4
-_LONGEST_SEARCHED = 4096
+LONGEST_SEARCHED = 4096
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -114,7 +114,7 @@ def _frozen(model: nn.Module) -> list[nn.Parameter]:
 
 def _attributes(container: Any, skipped: set[int], depth: int) -> Iterator[Any]:
     """What a module holds, through containers, helper objects and the owners of its hooks."""
-    if not container or len(container) > _LONGEST_SEARCHED:
+    if not container or len(container) > LONGEST_SEARCHED:
         return
     for value in container.values() if isinstance(container, dict) else container:
         if isinstance(value, MethodType):
@@ -125,12 +125,12 @@ def _attributes(container: Any, skipped: set[int], depth: int) -> Iterator[Any]:
             parts = value
         else:
             yield value
-            parts = {} if _is_shared(value) or isinstance(value, Tensor) else getattr(value, "__dict__", {})
+            parts = {} if is_shared(value) or isinstance(value, Tensor) else getattr(value, "__dict__", {})
         if depth:
             yield from _attributes(parts, skipped, depth - 1)
 
 
-def _is_shared(value: Any) -> bool:
+def is_shared(value: Any) -> bool:
     if isinstance(value, _SHARED_TYPES):
         return True
     return not isinstance(value, nn.Module) and any(hasattr(type(value), name) for name in _SHARED_METHODS)
@@ -147,7 +147,7 @@ def _stand_in(value: Any) -> Any:
         return view
     if hasattr(type(value), "iloc"):
         return value.copy(deep=False)
-    return value if _is_shared(value) else None
+    return value if is_shared(value) else None
 
 
 def _detach_from_original(module: nn.Module, memo: dict[int, Any]) -> None:

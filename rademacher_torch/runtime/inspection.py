@@ -23,6 +23,7 @@ from rademacher_torch.runtime.task import Task
 from rademacher_torch.runtime.validators import (
     PROBE_SIZE,
     buffers_kept,
+    check_counted_targets,
     check_outputs,
     classification_task,
     find_inputs,
@@ -153,8 +154,12 @@ class _Inspection:
                 outputs, targets, layout = self._checked(self.replica.reading(adapter))
             except ValueError:
                 raise error from error.__cause__
-        task = _task_of_step(adapter, outputs, targets, self.loss)
-        return Reading(adapter, replace(task, source=call.function.__name__), layout)
+        if trace.may_choose_targets(call):
+            check_counted_targets(self.replica.reading(adapter), self.batch, adapter.is_counted)
+        source = call.function.__name__
+        if len(trace.calls) > 1:
+            source += f", loss {call.number + 1} of the step's {len(trace.calls)}"
+        return Reading(adapter, replace(_task_of_step(adapter, outputs, targets, self.loss), source=source), layout)
 
     def _forward_outputs(self) -> list[Tensor]:
         results: list[Any] = []

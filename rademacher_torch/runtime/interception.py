@@ -18,6 +18,7 @@ from rademacher_torch.runtime.memory import is_out_of_memory
 Step = Callable[[Any, Batch], object]  # of the model and a batch
 
 _COMPARED_VALUES = 512
+_TO_NUMPY = (Tensor.numpy, Tensor.__array__)
 
 
 class Scored(Enum):
@@ -96,6 +97,8 @@ class Interceptor(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in KNOWN_LOSSES:
             return self._at_loss(LossCall(len(self.calls), func, args[0], args[1], kwargs))
+        if func in _TO_NUMPY:  # the step was written to run without gradients
+            return func(args[0].detach(), *args[1:], **kwargs)
         if self._is_following and any(_has_history(each) for each in _given(args, kwargs)):
             with torch.enable_grad():
                 result = func(*args, **kwargs)
@@ -162,7 +165,8 @@ class StepTrace(Interceptor):
             return result
         weight = next((id(each) for each in given if id(each) in self._weights), None)
         if weight is not None or any(map(self.is_from_weights, given)):
-            self._from_weights[first] = True
+            for each in _given([result], {}):
+                self._from_weights[each] = True
             self.made_scalar |= first.dim() == 0 and first.is_floating_point()
         if weight is not None and first.dim() > 0 and first.is_floating_point():
             self.layer_outputs.append((weight, first.detach().flatten()[:_COMPARED_VALUES].float().clone()))
@@ -174,6 +178,10 @@ class StepTrace(Interceptor):
 
     def is_from_weights(self, tensor: Tensor) -> bool:
         return tensor in self._from_weights
+
+    def may_choose_targets(self, call: LossCall) -> bool:
+        """Whether the weights could have a say in which targets count."""
+        return id(call.outputs) in self.selections or self.is_from_weights(call.targets) or not call.is_reduced
 
     def includes(self, other: "StepTrace") -> bool:
         """Whether it computed what ``other`` computed in its first and its last layer."""

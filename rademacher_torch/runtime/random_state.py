@@ -82,7 +82,9 @@ def _reseed(generator: Any, seed: int) -> Callable[[], object]:
 
 def _accelerator_in_use() -> str | None:
     """Asking an idle one for its random state would start it."""
-    accelerator = torch.accelerator.current_accelerator()
+    accelerator = None
+    with suppress(RuntimeError):  # torch 2.6 raises where there is none
+        accelerator = torch.accelerator.current_accelerator()
     if accelerator is None or accelerator.type == "cpu":
         return None
     backend = torch.get_device_module(accelerator)

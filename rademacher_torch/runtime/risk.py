@@ -1,6 +1,7 @@
 """The bounded loss of frozen weights, example by example."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 
 from rademacher_torch.data.examples import Examples
+from rademacher_torch.formulas import betting_upper
 from rademacher_torch.losses import per_example
 from rademacher_torch.runtime.cost import Cost, within_memory
 from rademacher_torch.runtime.distributed import SINGLE_PROCESS, DistributedContext
@@ -16,7 +18,7 @@ from rademacher_torch.runtime.task import Task
 from rademacher_torch.runtime.validators import check_finite
 
 # In the order of Task.score. An example with no target is unlabelled.
-SCORE = np.dtype([(name, np.float64) for name in ("loss", "error", "targets", "label", "prediction")])
+SCORE = np.dtype([(name, np.float64) for name in ("loss", "error", "targets", "label", "prediction", "label_share")])
 Scores = np.ndarray[Any, np.dtype[np.void]]
 
 
@@ -26,6 +28,7 @@ class Risk:
 
     Attributes:
         stderr: The standard error of ``loss``.
+        limit: Where the examples are a random part of the training set, an upper limit on the loss on all of it.
     """
 
     loss: float
@@ -33,6 +36,7 @@ class Risk:
     examples: int
     unlabelled: int = 0
     stderr: float = 0.0
+    limit: float | None = None
 
     @classmethod
     def of(cls, scores: Scores, task: Task) -> "Risk":
@@ -42,6 +46,14 @@ class Risk:
         error = None if task.classes is None else float(labelled["error"].mean())
         stderr = float(labelled["loss"].std() / np.sqrt(len(labelled)))
         return cls(float(labelled["loss"].mean()), error, len(labelled), len(scores) - len(labelled), stderr)
+
+
+def risk_of_a_part(scores: Scores, task: Task, population: int, delta: float) -> Risk:
+    risk = Risk.of(scores, task)
+    if len(scores) >= population:
+        return risk
+    losses = np.random.default_rng(0).permutation(scores["loss"][scores["targets"] > 0])
+    return replace(risk, limit=max(betting_upper(losses, -math.log(delta), population), risk.loss))
 
 
 def score_examples(

@@ -63,6 +63,9 @@ class StepAdapter:
             outputs = self._as_predicted(outputs)
         return self._by_example(outputs, targets, count)
 
+    def is_counted(self, targets: Tensor) -> Tensor:
+        return ~targets.isnan() if self.is_regression else targets != self.ignore_index
+
     @property
     def _skipped(self) -> float:
         return math.nan if self.is_regression else self.ignore_index

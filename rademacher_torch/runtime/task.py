@@ -48,7 +48,8 @@ class Task:
         return replace(self, loss=replace(self.loss, max_error=scale), needs_scale=False)
 
     def score(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        """For each example: its loss, its error, its number of targets, and its first label and prediction.
+        """For each example: its loss, its error, its number of targets, its commonest label, its first prediction, and
+        that label's share of its targets.
 
         With a loss of the library's it never synchronises a device. Where the loss itself would refuse the targets or
         the outputs, the example's loss is NaN.
@@ -60,7 +61,7 @@ class Task:
             columns = _on_values(loss, outputs, targets)
         else:
             losses = per_example(loss, outputs, targets)
-            columns = (losses, 0 * losses, torch.ones_like(losses), 0 * losses, 0 * losses)
+            columns = (losses, 0 * losses, torch.ones_like(losses), 0 * losses, 0 * losses, 0 * losses)
         return torch.stack([column.to(outputs.dtype) for column in columns], 1)
 
 
@@ -73,7 +74,12 @@ def _on_labels(loss: MarginLoss, outputs: Tensor, targets: Tensor) -> tuple[Tens
         is_refused |= ((scores < 0) | (scores > 1)).flatten(1).any(1)
     losses = loss.of_scores(scores, labels).masked_fill(is_refused, math.nan)
     errors = loss.of_scores(scores, labels, ZeroOne())
-    return losses, errors, (labels != IGNORED).sum(1), labels[:, 0], _predicted_class(loss.as_logits(scores[:, 0]))
+    counted = (labels != IGNORED).sum(1)
+    classes = max(scores.shape[-1], 2)
+    counts = labels.new_zeros(len(labels), classes).scatter_add(1, labels.clamp_min(0), (labels >= 0).long())
+    most, commonest = counts.max(1)
+    prediction = _predicted_class(loss.as_logits(scores[:, 0]))
+    return losses, errors, counted, commonest, prediction, most / counted.clamp_min(1)
 
 
 def _on_values(loss: ClippedSquaredError, outputs: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
@@ -85,7 +91,8 @@ def _on_values(loss: ClippedSquaredError, outputs: Tensor, targets: Tensor) -> t
     label = _predicted_class(targets - 0.5)
     prediction = _predicted_class(outputs - 0.5)
     errors = (label != prediction) | outputs.isnan().any(1)
-    return losses.masked_fill(is_refused, math.nan), errors, (~targets.isnan()).sum(1), label, prediction
+    counted = (~targets.isnan()).sum(1)
+    return losses.masked_fill(is_refused, math.nan), errors, counted, label, prediction, torch.ones_like(losses)
 
 
 def _predicted_class(logits: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """The first-batch checks. Each refuses a model, batch or loss that would give a wrong number, and names the remedy."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -110,21 +111,37 @@ def check_logits(replica: ModelReplica, batch: Batch, outputs: Tensor, remedy: s
     if not _in_unit_interval(outputs) or not any(True for _ in replica.model.parameters()):
         return
     with isolated():
-        shaken = ModelReplica(replica.model, replica.predict, replica.precision)
-        weights = [weight.detach() for weight in shaken.model.parameters() if weight.is_floating_point()]
-        for _ in range(_SHAKES):
-            for weight in weights:
-                weight.normal_(std=2.0)
-            if not _in_unit_interval(shaken(batch)[0].detach().nan_to_num(0.5)):
-                return
-            for weight in weights:
-                weight.neg_()
-            if not _in_unit_interval(shaken(batch)[0].detach().nan_to_num(0.5)):
-                return
+        if not all(_in_unit_interval(shaken(batch)[0].nan_to_num(0.5)) for shaken in _shaken(replica, _SHAKES)):
+            return
     raise ValueError(
         f"The outputs are probabilities, where logits are expected. {remedy}, or return the logits from a predict "
         "adapter."
     )
+
+
+@torch.no_grad()
+def check_counted_targets(replica: ModelReplica, batch: Batch, is_counted: Callable[[Tensor], Tensor]) -> None:
+    """A model that picks the examples on which it is scored would be certified on the easy ones alone."""
+    with isolated():
+        counted = is_counted(replica(batch)[1])
+        for shaken in _shaken(replica, 1):
+            with suppress(RuntimeError, ValueError):  # the step may refuse what such weights compute
+                if not is_counted(shaken(batch)[1]).equal(counted):
+                    break
+        else:
+            return
+    raise UnreadableError("The step's loss leaves out examples by what the model predicts, and a bound is about all.")
+
+
+def _shaken(replica: ModelReplica, draws: int) -> Iterator[ModelReplica]:
+    """A copy with large random weights, with their opposites, and at last with none."""
+    shaken = ModelReplica(replica.model, replica.predict, replica.precision)
+    weights = [weight.detach() for weight in shaken.model.parameters() if weight.is_floating_point()]
+    changes: list[Callable[[Tensor], Tensor]] = [partial(Tensor.normal_, std=2.0), Tensor.neg_]
+    for change in [*changes * draws, Tensor.zero_]:
+        for weight in weights:
+            change(weight)
+        yield shaken
 
 
 def _in_unit_interval(values: Tensor) -> bool:

@@ -106,6 +106,13 @@ def test_steps_that_were_not_watched_withhold_the_certificate_and_accumulation_d
     assert "did not pass through watch" in report.findings["promise"]
 
 
+def test_a_monitor_that_never_watched_gives_no_certificate():
+    model, optimizer, monitor = monitored()
+    everything = DataLoader(TensorDataset(X, Y), 64)
+    train(model, optimizer, everything)
+    assert "did not pass through watch" in monitor.check(everything).withheld["certified/holdout_error"]
+
+
 def test_several_views_of_each_example_are_no_sample():
     views = ConcatDataset([jittered(coins(20, 1))] * 50)
     assert "several times" in monitored()[2].test(DataLoader(views, 64)).withheld["certified/test_error"]

@@ -370,6 +370,43 @@ def test_losses_of_equal_standing_are_refused():
         fit([RademacherCallback()], Twins)
 
 
+def test_two_slices_of_one_output_are_of_equal_standing():
+    class StartAndEnd(Known):
+        def build(self):
+            return mlp(6)
+
+        def loss(self, batch):
+            start, end = self(batch[0]).chunk(2, 1)
+            return F.cross_entropy(start, batch[1]) + F.cross_entropy(end, 2 - batch[1])
+
+    with pytest.raises(ValueError, match="several losses"):
+        fit([RademacherCallback()], StartAndEnd)
+
+
+def test_the_task_says_which_of_several_losses_was_read():
+    callback = RademacherCallback({})
+    fit([callback], AuxiliaryHead)
+    assert "loss 2 of the step's 2" in callback.report.task
+
+
+@pytest.mark.parametrize(
+    "on_sure_rows",
+    [
+        lambda logits, y, is_sure: F.cross_entropy(logits[is_sure], y[is_sure]),
+        lambda logits, y, is_sure: F.cross_entropy(logits, y.masked_fill(~is_sure, -100)),
+        lambda logits, y, is_sure: (F.cross_entropy(logits, y, reduction="none") * is_sure.float()).mean(),
+    ],
+)
+def test_a_model_may_not_choose_the_rows_on_which_it_is_scored(on_sure_rows):
+    class Choosy(Known):
+        def validation_step(self, batch, batch_idx):
+            logits = self(batch[0])
+            on_sure_rows(logits, batch[1], logits.softmax(1).amax(1) > 0.4)
+
+    with pytest.raises(ValueError, match=r"leaves out examples by what the model predicts.*pass it as predict"):
+        fit([RademacherCallback()], Choosy)
+
+
 def test_a_step_that_needs_its_start_hook_is_read_when_validation_begins():
     class Late(Known):
         forward = projects.L.LightningModule.forward

@@ -72,6 +72,17 @@ def test_the_betting_bound_covers_and_a_careless_one_is_caught(distribution, n):
     assert sum(losses.mean() < distribution.mean() for losses in samples) > 300
 
 
+@pytest.mark.parametrize("distribution", [stats.bernoulli(0.3), stats.bernoulli(0.02), stats.beta(20, 30)])
+@pytest.mark.parametrize("drawn", [20, 180])
+def test_the_betting_bound_covers_the_mean_of_a_finite_population_and_gains_from_it(distribution, drawn):
+    population = distribution.rvs(200, random_state=0)
+    generator = np.random.default_rng(0)
+    samples = [generator.permutation(population)[:drawn] for _ in range(TRIALS)]
+    limits = np.array([formulas.betting_upper(losses, math.log(20), 200) for losses in samples])
+    assert (limits < population.mean()).sum() <= 50
+    assert limits.mean() < np.mean([formulas.betting_upper(losses, math.log(20)) for losses in samples])
+
+
 def test_the_betting_bound_of_a_constant_loss_has_a_closed_form():
     limit = formulas.betting_upper(np.full(10, 0.2), 3.0)
     assert (1 + 0.99 * (limit - 0.2)) ** 10 == pytest.approx(math.exp(3.0))

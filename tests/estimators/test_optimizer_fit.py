@@ -245,6 +245,9 @@ def test_the_metric_follows_a_model_in_training(in_lightning):
         trainer = projects.make_trainer(max_epochs=3)
         trainer.fit(module, DataLoader(train, BATCH), DataLoader(val, 128, shuffle=True))
         value = projects.logged(trainer)["complexity"]
+        with pytest.warns(UserWarning, match="no training to follow"):
+            [alone] = projects.make_trainer().validate(Measuring(), DataLoader(val, 128), verbose=False)
+        assert math.isnan(alone["complexity"])
     else:
         optimizer = module.configure_optimizers()
         metric = RademacherComplexity(OptimizerClass(module, optimizer))

@@ -47,7 +47,7 @@ def test_a_large_model_is_reported_to_memorize():
     report = generalization_report(model, train, sample(50), start=trained(model, train), classes=classes)
     assert report.memorized == 100
     assert report.bounds["estimated/free"].vacuous
-    assert "fits any labels on 100 examples" in str(report)
+    assert "can fit any labels on 100 examples" in " ".join(str(report).split())
 
 
 def test_a_class_that_does_not_hold_the_model_or_is_refuted_gives_no_bound():

@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from rademacher_torch import Monitor, OptimizerClass
+from rademacher_torch.losses import ClippedSquaredError, MultiLabelError
 from rademacher_torch.reporting.findings import is_gap_unexplained
+from rademacher_torch.runtime.risk import Risk
 
 CONDITIONS = {"overfitting", "underfitting", "shift", "overlap", "imbalance"}
 
@@ -80,6 +82,38 @@ def test_each_condition_is_found_and_no_other(name, seed):
 def test_imbalance_is_found_where_the_rare_class_is_not_learned(distance, is_found):
     monitor, _ = trained(nn.Linear(30, 2), blobs(4000, distance, rare=0.05), blobs(1000, distance, rare=0.05))
     assert ("imbalance" in monitor.finish().findings) == is_found
+
+
+@pytest.mark.parametrize(("distance", "is_found"), [(0.0, True), (12.0, False)])
+def test_imbalance_is_found_where_a_multi_label_model_never_says_yes(distance, is_found):
+    y = (torch.rand(2000, 5) < 0.1).float()
+    x = torch.randn(2000, 5) + distance * y
+    model = nn.Linear(5, 5)
+    model.load_state_dict({"weight": torch.eye(5), "bias": torch.full((5,), -6.0)})
+    report = Monitor(model, loss=MultiLabelError()).test((x, y))
+    assert report.baseline_error == pytest.approx(float(y.mean()), abs=0.01)
+    assert ("imbalance" in report.findings) == is_found
+
+
+def test_diverged_weights_get_no_other_advice():
+    model = network()
+    monitor, _ = trained(model, blobs(400), blobs(200), 1)
+    model[0].weight.data.fill_(float("nan"))
+    [sentence] = monitor.finish().findings.values()
+    assert "diverged" in sentence
+
+
+def test_a_promise_on_regression_is_given_in_the_units_of_the_targets():
+    x = torch.randn(500, 1)
+    report = Monitor(nn.Identity(), loss=ClippedSquaredError(40.0)).test((x, x + 10))
+    said = float(report.findings["promise"].split("root-mean-square error of at most ")[1].split(",")[0])
+    assert 10 < 40 * report.promise[1].value ** 0.5 <= said < 11
+
+
+def test_a_gap_that_is_much_of_what_training_gained_is_overfitting_however_high_the_loss():
+    _, reports = trained(network(), blobs(400), blobs(200), 1)
+    losses = {"train": Risk(0.66, 0.6, 500, stderr=0.005), "val": Risk(0.8, 0.75, 500, stderr=0.005)}
+    assert replace(reports[0], chance_loss=1.0, **losses).findings.keys() & CONDITIONS == {"overfitting"}
 
 
 def test_overfitting_names_its_first_epoch_and_the_best_checkpoint():
