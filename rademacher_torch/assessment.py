@@ -216,7 +216,7 @@ class Assessment:
         return replace(context, start_gap=start.gap)
 
     def _start_gap(self, context: EvaluationContext, train: TrainingSet, most: int) -> float:
-        """A random start treats all examples alike, so that a few show it. A trained one needs more."""
+        """A random start treats all examples alike, so that a few show it. A trained one takes what is affordable."""
         assert context.start is not None
         replica = context.full_precision
         moved = {name: context.start[name] for name in self.state.start.moved(replica.model)}
@@ -228,8 +228,10 @@ class Assessment:
                 unseen, seen = (
                     measure_risk(replica, context.task, part, context.cost, context.ranks) for part in parts
                 )
-                self.state.budget.spend(context.cost.evaluation(sum(map(len, parts))))
-                if math.hypot(unseen.stderr, seen.stderr) < _START_GAP_STDERR or size >= most:
+                work = context.cost.evaluation(sum(map(len, parts)))
+                self.state.budget.spend(work)
+                is_known = math.hypot(unseen.stderr, seen.stderr) < _START_GAP_STDERR or size >= most
+                if is_known or _GROWTH * work > self.state.budget.balance:
                     return unseen.loss - seen.loss
                 size *= _GROWTH
 

@@ -27,13 +27,14 @@ from rademacher_torch.runtime.cost import Cost, within_memory
 from rademacher_torch.runtime.random_state import derive_seed
 from rademacher_torch.runtime.training_log import Progress, TrainingLog
 
-_SHARE = 0.85  # of the income; the training loss takes the rest
+_SHARE = 0.85  # of the income, unless the training loss has taken more than the rest
 _FEWEST_ROWS = 64
 _FEWEST_OF_A_SIGN = 2
 # More random labels would act as label smoothing on the replica, which real training with a few does not undergo.
 _RANDOM_LABEL_SHARE = 0.1
 _MOST_RANDOM_LABELS = 128
-_LAYER_ROWS = 256
+_FEWEST_LAYER_ROWS = 32
+_MOST_LAYER_ROWS = 256
 _SUBSAMPLE = 100  # a stream of random numbers
 
 _NO_THEOREM = "The user's optimizer stands in for the supremum, so no theorem covers it."
@@ -112,9 +113,10 @@ class OptimizerEstimator(Estimator):
     def _sample(self, context: EvaluationContext, budget: Budget, epochs: float) -> KeptSample:
         """Checks within an epoch use no fewer examples. They are put off instead."""
         val = context.val
-        if epochs and context.training is not None:
+        if epochs and context.train_risk is not None:
+            income = min(_SHARE * budget.income, budget.income - context.cost.evaluation(context.train_risk.examples))
             checks = max(1.0, epochs / max(context.epochs_since_check, 1e-9))
-            allowed = _SHARE * budget.income * checks / min(epochs, 1.0)
+            allowed = income * checks / min(epochs, 1.0)
             affordable = allowed / self._work(context, len(val), epochs)
             self._rate = min(self._rate, max(affordable, _FEWEST_ROWS / len(val)))
         is_labelled = context.held_out.scores_of(val.fingerprints)["targets"] > 0
@@ -176,7 +178,7 @@ class OptimizerEstimator(Estimator):
         if not context.is_final:
             return {}
         affordable = budget.balance / 2 / (context.cost.gradient(1) - context.cost.gradient(0))
-        rows = int(min(len(sample), max(_FEWEST_ROWS, min(affordable, _LAYER_ROWS))))
+        rows = int(min(len(sample), max(_FEWEST_LAYER_ROWS, min(affordable, _MOST_LAYER_ROWS))))
         budget.spend(context.cost.gradient(rows))
         few = sample.select(np.arange(rows))
         signs = Signs(signs.is_plus[:rows], signs.is_random[:rows], signs.seeds[:rows])
