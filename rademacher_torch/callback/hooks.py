@@ -262,7 +262,7 @@ class RademacherCallback(Callback):
         monitor = self.monitor
         if trainer.state.fn != "fit":
             self._connect(trainer)
-            self._pay_for_a_foreign_checkpoint(trainer)
+            self._account_for_the_checkpoint(trainer)
         elif not trainer.sanity_checking:
             if run.resumed_scalars and not run.has_trained:  # Lightning repeats the round that it saved after
                 return
@@ -271,16 +271,21 @@ class RademacherCallback(Callback):
         infos = lightning_host.held_out_infos(trainer, stage)
         run.evaluation = monitor.begin_evaluation(stage, infos, is_rehearsal=trainer.sanity_checking)
 
-    def _pay_for_a_foreign_checkpoint(self, trainer: Trainer) -> None:
-        """One that holds the weights alone, or was saved without this callback."""
-        if trainer.ckpt_path is None or self._run.has_state or self.monitor.knows_weights():
+    def _account_for_the_checkpoint(self, trainer: Trainer) -> None:
+        """It may hold the weights alone, or lack this callback. Lightning 2.4 restores callbacks only for a fit."""
+        if trainer.ckpt_path is None or self._run.has_state:
             return
-        steps = epochs = _UNREADABLE_HISTORY
+        checkpoint: dict[str, Any] = {}
         with suppress(Exception):
             checkpoint = trainer.strategy.load_checkpoint(trainer.ckpt_path)
-            steps, epochs = checkpoint["global_step"], checkpoint["epoch"]
-            self.monitor.state.position = Position(steps, epochs)
-        self.monitor.pay_for_unknown_history(steps, epochs)
+        if state := checkpoint.get("callbacks", {}).get(self.state_key):
+            self.load_state_dict(state)
+        elif not self.monitor.knows_weights():
+            steps = checkpoint.get("global_step", _UNREADABLE_HISTORY)
+            epochs = checkpoint.get("epoch", _UNREADABLE_HISTORY)
+            if "global_step" in checkpoint:
+                self.monitor.state.position = Position(steps, epochs)
+            self.monitor.pay_for_unknown_history(steps, epochs)
 
     def _check(self, trainer: Trainer, check: Callable[[], Report | None]) -> None:
         """During a fit, an error in a check costs that check alone."""

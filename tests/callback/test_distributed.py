@@ -54,7 +54,7 @@ def test_two_ranks(strategy):
         assert [each["logged"]["bound/certified/holdout_loss"] for each in results("fault")] == [1, 1]
         check_the_same_in_a_plain_loop()
         for each in results("split"):
-            assert each["logged"]["bound/certified/holdout_error"] > 0.5 > each["logged"]["error/val"]
+            assert each["logged"]["bound/certified/holdout_error"] > 0.9 > 0.6 > each["logged"]["error/val"]
 
 
 def check_the_same_in_a_plain_loop():
