@@ -21,6 +21,8 @@ from rademacher_torch import RademacherCallback, Report
 
 ONCE = 3.0  # seconds that a run may take on top of its share
 MOST_CHECKPOINTS = 4
+LEAST_SECONDS = 25.0  # shorter runs are repeated, as their times are noisy
+MOST_REPEATS = 3
 
 
 def mean_loss(module: L.LightningModule, loader: DataLoader) -> float:
@@ -82,8 +84,12 @@ def run_pair(workload: Workload, val_share: float, with_truth: bool = False, **s
 
     truth = Truth(plain if with_truth else ())
     reports = Reports()
-    alone = seconds([truth]) - truth.seconds
-    return Pair(workload.name, alone, seconds([reports.callback, reports]), truth.losses, reports.by_epoch)
+    alone = [seconds([truth]) - truth.seconds]
+    watched = [seconds([reports.callback, reports])]
+    while sum(alone) < LEAST_SECONDS and len(alone) < MOST_REPEATS:
+        alone.append(seconds([]))
+        watched.append(seconds([RademacherCallback(verbose=False)]))
+    return Pair(workload.name, median(alone), median(watched), truth.losses, reports.by_epoch)
 
 
 def print_times(pairs: Iterable[Pair]) -> list[Pair]:
