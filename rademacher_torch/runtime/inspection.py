@@ -23,8 +23,8 @@ from rademacher_torch.runtime.task import Task
 from rademacher_torch.runtime.validators import (
     PROBE_SIZE,
     buffers_kept,
-    check_counted_targets,
     check_outputs,
+    chooses_its_targets,
     classification_task,
     find_inputs,
     run_first,
@@ -154,12 +154,26 @@ class _Inspection:
                 outputs, targets, layout = self._checked(self.replica.reading(adapter))
             except ValueError:
                 raise error from error.__cause__
-        if trace.may_choose_targets(call):
-            check_counted_targets(self.replica.reading(adapter), self.batch, adapter.is_counted)
+        if trace.may_choose_targets(call) and chooses_its_targets(
+            self.replica.reading(adapter), self.batch, adapter.is_counted
+        ):
+            return self._on_all_examples(adapter, outputs, targets)
         source = call.function.__name__
         if len(trace.calls) > 1:
             source += f", loss {call.number + 1} of the step's {len(trace.calls)}"
         return Reading(adapter, replace(_task_of_step(adapter, outputs, targets, self.loss), source=source), layout)
+
+    def _on_all_examples(self, adapter: StepAdapter, outputs: Tensor, targets: Tensor) -> Reading:
+        """Through ``forward``, if that gives the step's outputs, and its labels wherever the step counts one."""
+        with suppress(UnreadableError):
+            all_outputs, labels = run_first(self.replica.reading(default_predict), self.batch, self._count)
+            if adapter.scored is Scored.CLASSES and isinstance(labels, Tensor) and labels.shape == targets.shape:
+                is_counted = adapter.is_counted(targets)
+                if are_close(all_outputs, outputs) and are_close(labels[is_counted], targets[is_counted]):
+                    return self._from_adapter(default_predict)
+        raise UnreadableError(
+            "The step's loss leaves out examples by what the model predicts, and a bound is about all."
+        )
 
     def _forward_outputs(self) -> list[Tensor]:
         results: list[Any] = []

@@ -120,17 +120,15 @@ def check_logits(replica: ModelReplica, batch: Batch, outputs: Tensor, remedy: s
 
 
 @torch.no_grad()
-def check_counted_targets(replica: ModelReplica, batch: Batch, is_counted: Callable[[Tensor], Tensor]) -> None:
+def chooses_its_targets(replica: ModelReplica, batch: Batch, is_counted: Callable[[Tensor], Tensor]) -> bool:
     """A model that picks the examples on which it is scored would be certified on the easy ones alone."""
     with isolated():
         counted = is_counted(replica(batch)[1])
         for shaken in _shaken(replica, 1):
             with suppress(RuntimeError, ValueError):  # the step may refuse what such weights compute
                 if not is_counted(shaken(batch)[1]).equal(counted):
-                    break
-        else:
-            return
-    raise UnreadableError("The step's loss leaves out examples by what the model predicts, and a bound is about all.")
+                    return True
+    return False
 
 
 def _shaken(replica: ModelReplica, draws: int) -> Iterator[ModelReplica]:

@@ -403,8 +403,15 @@ def test_a_model_may_not_choose_the_rows_on_which_it_is_scored(on_sure_rows):
             logits = self(batch[0])
             on_sure_rows(logits, batch[1], logits.softmax(1).amax(1) > 0.4)
 
+    class AndRescaling(Known):
+        def validation_step(self, batch, batch_idx):
+            logits = self(batch[0] / 2)
+            on_sure_rows(logits, batch[1], logits.softmax(1).amax(1) > 0.4)
+
+    trainer, module = fit([RademacherCallback({})], Choosy)
+    assert logged(trainer)["risk/val"] == pytest.approx(true_loss(module, loaders(Known)[1]), abs=1e-5)
     with pytest.raises(ValueError, match=r"leaves out examples by what the model predicts.*pass it as predict"):
-        fit([RademacherCallback()], Choosy)
+        fit([RademacherCallback()], AndRescaling)
 
 
 def test_a_step_that_needs_its_start_hook_is_read_when_validation_begins():
