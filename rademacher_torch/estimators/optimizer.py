@@ -30,8 +30,8 @@ from rademacher_torch.runtime.training_log import Progress, TrainingLog
 _SHARE = 0.85  # of the income, unless the training loss has taken more than the rest
 _FEWEST_ROWS = 64
 _FEWEST_OF_A_SIGN = 2
-# More random labels would act as label smoothing on the replica, which real training with a few does not undergo.
-_RANDOM_LABEL_SHARE = 0.1
+# More random labels would harm the replica as label noise does, and the estimate would be of that training's gap.
+_RANDOM_LABEL_SHARE = 0.04
 _MOST_RANDOM_LABELS = 128
 _FEWEST_LAYER_ROWS = 32
 _MOST_LAYER_ROWS = 256

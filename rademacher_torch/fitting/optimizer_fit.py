@@ -26,6 +26,8 @@ Values = npt.NDArray[np.float64]
 
 STATISTICS_ROWS = 128  # from which BatchNorm takes new statistics
 _LOSS_SCALE = 1024.0  # keeps gradients in half precision from vanishing
+_FEWEST_RANDOM_LABELS = 4
+_ROWS_FOR_A_RANDOM_LABEL = 8
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _SIGNS, _RANDOM_LABELS, _LABEL_SEEDS = range(3)
 
@@ -51,8 +53,13 @@ class Signs:
 
     @classmethod
     def of(cls, fingerprints: Fingerprints, seed: int, plus_share: float, random_share: float) -> "Signs":
+        """``random_share`` of each sign get random labels, or a few where that share is fewer and they can be spared."""
         is_plus = uniform(fingerprints, seed, _SIGNS) < plus_share
-        is_random = uniform(fingerprints, seed, _RANDOM_LABELS) < random_share
+        draws = uniform(fingerprints, seed, _RANDOM_LABELS)
+        is_random = draws < random_share
+        for rows in (np.flatnonzero(is_plus), np.flatnonzero(~is_plus)) if random_share else ():
+            fewest = min(_FEWEST_RANDOM_LABELS, len(rows) // _ROWS_FOR_A_RANDOM_LABEL)
+            is_random[rows[np.argsort(draws[rows])[:fewest]]] = True
         seeds = scramble(scramble(fingerprints, seed), _LABEL_SEEDS) | np.uint64(1)
         return cls(is_plus, is_random, seeds * is_random)
 
