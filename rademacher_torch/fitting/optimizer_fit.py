@@ -53,7 +53,7 @@ class Signs:
 
     @classmethod
     def of(cls, fingerprints: Fingerprints, seed: int, plus_share: float, random_share: float) -> "Signs":
-        """``random_share`` of each sign get random labels, or a few where that share is fewer and they can be spared."""
+        """``random_share`` of each sign get random labels, and at least a few if those can be spared."""
         is_plus = uniform(fingerprints, seed, _SIGNS) < plus_share
         draws = uniform(fingerprints, seed, _RANDOM_LABELS)
         is_random = draws < random_share
