@@ -210,6 +210,13 @@ class OptimizerFit:
     def _pass_size(self) -> int:
         return min(self._cost.largest_batch, self._log.batch_size or self._cost.fast_batch)
 
+    def _passes_for(self, rows: int) -> int:
+        """Rounding leaves a step up to half as large again, for which an accelerator may have no room."""
+        passes = max(1, round(rows / self._pass_size))
+        if self._replica.device.type == "cpu":
+            return passes
+        return max(passes, math.ceil(rows / self._cost.largest_batch))
+
     def _outputs(
         self, sample: KeptSample, per_row: npt.NDArray[Any], size: int
     ) -> Iterator[tuple[Tensor, Tensor, npt.NDArray[Any]]]:
@@ -226,9 +233,7 @@ class OptimizerFit:
             weight.grad = None
         own = np.array_split(np.arange(len(sample)), self._ranks.size)[self._ranks.rank]
         with self._ranks.staying_in_step():
-            # Rounding leaves a step up to half as large again, which must not end in a pass of one row.
-            passes = np.array_split(own, max(1, round(len(own) / self._pass_size)))
-            for rows in passes:
+            for rows in np.array_split(own, self._passes_for(len(own))):
                 for outputs, targets, own_seeds in self._outputs(sample.select(rows), seeds[rows], len(rows)):
                     loss = self._criterion.mean(outputs, targets, own_seeds, batch_size)
                     if loss.requires_grad:
