@@ -32,7 +32,6 @@ from rademacher_torch.runtime.replica import ModelReplica
 from rademacher_torch.runtime.risk import Risk, measure_risk, risk_of_a_part, score_examples
 from rademacher_torch.runtime.start import unfreeze
 from rademacher_torch.runtime.training_log import TrainingLog
-from rademacher_torch.runtime.weights import has_diverged
 from rademacher_torch.settings import ClassMaker
 from rademacher_torch.state import RunState
 
@@ -236,7 +235,7 @@ class Assessment:
                 size *= _GROWTH
 
     def _estimates(self, context: EvaluationContext) -> dict[str, EstimatorResult]:
-        if has_diverged(context.replica.model):
+        if context.has_diverged:
             return {name: EstimatorResult(reason=_DIVERGED) for name in self._makers}
         classes = {}
         results = {}

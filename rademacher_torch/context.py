@@ -15,7 +15,7 @@ from rademacher_torch.runtime.replica import ModelReplica
 from rademacher_torch.runtime.risk import Risk
 from rademacher_torch.runtime.task import Task
 from rademacher_torch.runtime.training_log import TrainingLog
-from rademacher_torch.runtime.weights import Weights
+from rademacher_torch.runtime.weights import Weights, has_diverged
 from rademacher_torch.settings import Settings
 
 
@@ -63,6 +63,10 @@ class EvaluationContext:
     @property
     def has_one_label_each(self) -> bool:
         return self.task.classes is not None and self.task.positions == 1 == self.held_out.scores["targets"].max()
+
+    @cached_property
+    def has_diverged(self) -> bool:
+        return has_diverged(self.replica.model)
 
     @cached_property
     def full_precision(self) -> ModelReplica:

@@ -32,9 +32,13 @@ def without_side_effects(model: nn.Module) -> Iterator[None]:
         _keep_all(vars(model), undo, _DEPTH)
         _keep_metrics(model, undo)
         kind: type = type(model)
+        kept: set[tuple[int, str]] = set()  # several methods often name one variable
         for function, names in _functions_of(kind):
-            for name in names & function.__globals__.keys():
-                _keep_variable(function.__globals__, name, undo)
+            variables = function.__globals__
+            for name in names & variables.keys():
+                if (id(variables), name) not in kept:
+                    kept.add((id(variables), name))
+                    _keep_variable(variables, name, undo)
             for cell in function.__closure__ or ():
                 with suppress(ValueError):  # it is empty
                     undo.callback(setattr, cell, "cell_contents", cell.cell_contents)

@@ -97,15 +97,16 @@ class FittedEstimator(Estimator):
         self._checks += 1
         is_due = context.is_final or budget.is_unlimited or self._checks.bit_count() == 1
         is_due = is_due and context.cost.gradient(1) * STEPS_TO_THE_CEILING <= budget.balance
+        why_not_due = _OUT_OF_BUDGET if context.is_final else _NOT_DUE
         if not (is_due or self._batches or self._samples):
-            return self._result(context, _OUT_OF_BUDGET if context.is_final else _NOT_DUE)
+            return self._result(context, why_not_due)
         fitter = _Fitter(function_class, context, budget, self.seed)
         if outside := fitter.weight_outside():
             return bounding.unknown(context, "fitted", outside)
         self._batches = {number: fit for number, fit in self._batches.items() if fitter.holds(fit)}
         self._samples = {size: fit for size, fit in self._samples.items() if fitter.holds(fit)}
         if not is_due:
-            return self._result(context, _OUT_OF_BUDGET if context.is_final else _NOT_DUE)
+            return self._result(context, why_not_due)
         work = budget.balance if context.is_final else _SHARE_BEFORE_THE_END * budget.balance
         self._fit_samples(fitter, context, work)
         self._fit_batches(fitter, context, work)

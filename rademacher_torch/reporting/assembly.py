@@ -11,7 +11,6 @@ from rademacher_torch.reporting.findings import is_gap_unexplained, is_overfitti
 from rademacher_torch.reporting.report import Best, History, Position, Report, Shift
 from rademacher_torch.results import Bound, Curve
 from rademacher_torch.runtime.task import LOSS_OF_THE_MEAN
-from rademacher_torch.runtime.weights import has_diverged
 
 
 def assemble(
@@ -39,7 +38,7 @@ def assemble(
         n=None if context.train is None else context.train.n,
         chance_loss=_chance_loss(context),
         max_error=context.task.loss.max_error if isinstance(context.task.loss, ClippedSquaredError) else None,
-        has_diverged=has_diverged(context.replica.model),
+        has_diverged=context.has_diverged,
         bounds={name: replace(bound, checksum=context.checksum, step=position.step) for name, bound in bounds.items()},
         withheld={name: each for name, each in outcomes.items() if isinstance(each, str)},
         warnings=[result.reason for result in found if result.reason and result.is_worth_a_warning],
